@@ -1,0 +1,59 @@
+"""`NdArray`: tensors as NumPy arrays."""
+
+import os
+from typing import Any, final
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from monotensor.backends.ndarray.table import TABLE
+from monotensor.runtime.threads import check_threads, default_threads
+from monotensor.tensors.backend import TableBackend
+from monotensor.tensors.selection import get_backend
+from monotensor.tensors.tensor import AnyTensor, Tensor
+
+
+@final
+class NdArray(TableBackend):
+    """The CPU backend. `threads` is how many a specialised program may use: by default, as many as the process may."""
+
+    name = "ndarray"
+    table = TABLE
+
+    def __init__(self, threads: int | None = None, float: DTypeLike = "float32") -> None:
+        super().__init__(float)
+        self._threads = None if threads is None else check_threads(threads)
+
+    @property
+    def threads(self) -> int:
+        return self._threads or default_threads()
+
+    apply = np.errstate(all="ignore")(TableBackend.apply)  # NaN and infinity are results, not warnings
+
+    def wrap(self, native: Any) -> AnyTensor:
+        array = np.asarray(native)
+        return Tensor(array, self, array.shape, array.dtype)
+
+    def from_numpy(self, array: NDArray[Any]) -> AnyTensor:
+        return self.wrap(array)
+
+    def to_numpy(self, x: AnyTensor) -> NDArray[Any]:
+        array: NDArray[Any] = x.native
+        return array
+
+    def metadata(self) -> dict[str, Any]:
+        from monotensor.codegen.target import host_target
+
+        target = host_target()
+        features = [feature[1:] for feature in target.features.split(",") if feature.startswith("+")]
+        details = {"cpu": target.cpu, "driver": f"NumPy {np.__version__}", "features": features}
+        return super().metadata() | details | {"threads": self.threads}
+
+    def available_memory(self) -> int:
+        """The bytes of memory that are free now."""
+        return os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self is get_backend(NdArray):
+            return get_backend, (NdArray,)
+        return NdArray, (self._threads, self.float_dtype.name)

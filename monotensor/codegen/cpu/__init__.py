@@ -1,0 +1,1 @@
+"""CPU schedules, and their rendering as LLVM IR."""

@@ -1,0 +1,50 @@
+"""The errors that users see, each ending with the line of their code that caused it."""
+
+import traceback
+from pathlib import Path
+
+_OWN_CODE = Path(__file__).parent.parent
+
+
+def _user_line() -> str:
+    for frame, line in traceback.walk_stack(None):
+        path = Path(frame.f_code.co_filename)
+        if not path.is_relative_to(_OWN_CODE) and path.name != "contextlib.py":
+            return f"\n  at {path}:{line}"
+    return ""
+
+
+class Error(Exception):
+    """The base of every error that this package raises on purpose."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.message = message
+        self.location = _user_line()
+
+    def __str__(self) -> str:
+        return self.message + self.location
+
+
+class ShapeError(Error, ValueError):
+    """Ranks or sizes do not fit."""
+
+
+class DTypeError(Error, TypeError):
+    """An element type or kind does not fit."""
+
+
+class BoundsError(Error, IndexError):
+    """An index lies outside its axis."""
+
+
+class BackendError(Error, RuntimeError):
+    """A backend, target or session cannot do what was asked."""
+
+
+class TraceError(Error, TypeError):
+    """A function did something that cannot be recorded ahead of time."""
+
+
+class FormatError(Error, ValueError):
+    """A file is damaged, or is not what it should be."""

@@ -1,0 +1,1 @@
+"""Tensors, the backend contract, state, and the graph that tracing records."""

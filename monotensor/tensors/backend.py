@@ -1,0 +1,81 @@
+"""What a backend is: the contract, plus a device that holds tensors."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from numpy.typing import DTypeLike, NDArray
+
+from monotensor.runtime.errors import BackendError, DTypeError
+from monotensor.tensors.contract import BoolTensorOps, FloatTensorOps, IntTensorOps, ModuleOps
+from monotensor.tensors.dtypes import Float, as_dtype, int64, kind_of
+from monotensor.tensors.ops import AnyOp, Op
+
+if TYPE_CHECKING:
+    from monotensor.tensors.tensor import AnyTensor
+
+
+class Backend(FloatTensorOps, IntTensorOps, BoolTensorOps, ModuleOps):
+    """Holds tensors on a device and carries out operations on them."""
+
+    name: ClassVar[str]
+    device = "cpu"
+    int_dtype = int64
+
+    def __init__(self, float: DTypeLike = "float32") -> None:
+        self.float_dtype = as_dtype(float)
+        if kind_of(self.float_dtype) is not Float:
+            raise DTypeError(f"a backend's float= must be a float type, not {self.float_dtype}")
+
+    @abstractmethod
+    def from_numpy(self, array: NDArray[Any]) -> AnyTensor:
+        """A tensor with these values. The caller gives the array up, so it need not be copied."""
+
+    @abstractmethod
+    def to_numpy(self, x: AnyTensor) -> NDArray[Any]:
+        """The tensor's values. The caller does not write to them, so they need not be copied."""
+
+    def lift(self, x: AnyTensor) -> AnyTensor:
+        """The same values on this backend."""
+        return x if x.backend is self else self.from_numpy(x.backend.to_numpy(x))
+
+    def metadata(self) -> dict[str, Any]:
+        """The backend and its device, as JSON data."""
+        return {"name": self.name, "device": self.device, "float": self.float_dtype.name}
+
+    def synchronize(self) -> None:
+        """Wait for the work that has been asked for. A backend that runs each operation at once has none."""
+
+    def close(self) -> None:
+        """Release the device. Closing twice is harmless."""
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+
+class TableBackend(Backend):
+    """A backend that spells each primitive as a function of its own arrays, in `table`.
+
+    An entry for a composed operation replaces that operation's definition.
+    """
+
+    table: ClassVar[Mapping[str, Callable[..., Any]]]
+
+    def __init_subclass__(cls) -> None:
+        members = {name: getattr(cls, name, None) for name in dir(Backend)}
+        primitives = [name for name, op in members.items() if isinstance(op, Op) and op.definition is None]
+        if "table" in vars(cls) and (missing := [name for name in primitives if name not in cls.table]):
+            raise BackendError(f"{cls.__name__}.table lacks the primitives {', '.join(missing)}; add an entry for each")
+
+    @abstractmethod
+    def wrap(self, native: Any) -> AnyTensor:
+        """The tensor for what a function of the table returned."""
+
+    def apply(self, op: AnyOp, *operands: AnyTensor, **attributes: Any) -> AnyTensor:
+        function = self.table.get(op.name)
+        if function is not None:
+            return self.wrap(function(*[x.native for x in operands], **attributes))
+        assert op.definition is not None
+        return op.definition(self, *operands, **attributes)

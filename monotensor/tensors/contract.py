@@ -1,0 +1,174 @@
+"""The backend contract: every operation, declared once in the mixin of the kinds that it takes.
+
+Operands arrive checked, promoted to one dtype and on the backend that is called; axes are not negative.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any
+
+from monotensor.tensors import rules
+from monotensor.tensors.dtypes import ANY, BITS, BOOL, FLOAT, INT, NUMBER, bool_, int64, limits
+from monotensor.tensors.ops import AnyOp, Elementwise, Op, Reduction, View, composed, elementwise
+from monotensor.tensors.symbolic import product, same
+
+if TYPE_CHECKING:
+    from monotensor.tensors.tensor import AnyTensor
+
+Axes = tuple[int, ...]
+
+
+class TensorOps(ABC):
+    """Operations that more than one kind shares."""
+
+    @abstractmethod
+    def apply(self, op: AnyOp, *operands: AnyTensor, **attributes: Any) -> AnyTensor:
+        """Carry out one operation. Every method of the contract that is not overridden comes here."""
+
+    full = Op(rules.full)
+    astype = Elementwise(rules.astype, ANY)
+    bitcast = Elementwise(rules.bitcast, NUMBER)
+    where = Elementwise(rules.where, ANY)
+
+    reshape = View(rules.reshape, rules.reshape_source)
+    permute = View(rules.permute, rules.permute_source)
+    broadcast_to = View(rules.broadcast_to, rules.broadcast_source)
+    strided_slice = View(rules.strided_slice, rules.slice_source)
+    concat = Op(rules.concat)
+    gather = Op(rules.gather)  # x[i, j, ...]: broadcast index tensors, one for each of the leading axes
+
+    add = elementwise(ANY)
+    subtract = elementwise(NUMBER)
+    multiply = elementwise(ANY)
+    floor_divide = elementwise(NUMBER)
+    remainder = elementwise(NUMBER)
+    pow = elementwise(NUMBER)
+    negative = elementwise(NUMBER)
+    abs = elementwise(NUMBER)
+    sign = elementwise(NUMBER)
+    maximum = elementwise(ANY)
+    minimum = elementwise(ANY)
+    equal = elementwise(ANY, bool_)
+    not_equal = elementwise(ANY, bool_)
+    less = elementwise(ANY, bool_)
+    less_equal = elementwise(ANY, bool_)
+    bitwise_and = elementwise(BITS)
+    bitwise_or = elementwise(BITS)
+    bitwise_xor = elementwise(BITS)
+    bitwise_invert = elementwise(BITS)
+
+    sum = Reduction(rules.reduction(NUMBER), "add", lambda dtype: 0)
+    prod = Reduction(rules.reduction(NUMBER), "multiply", lambda dtype: 1)
+    max = Reduction(rules.reduction(needs_elements=True), "maximum", lambda dtype: limits(dtype)[0])
+    min = Reduction(rules.reduction(needs_elements=True), "minimum", lambda dtype: limits(dtype)[1])
+    matmul = Op(rules.matmul)
+
+    @composed(rules.reduction(needs_elements=True, result=int64))
+    def argmax(self: Any, x: AnyTensor, *, axes: Axes) -> AnyTensor:
+        return _first_place_of(self, x.max(axes, keepdims=True), x, *axes)
+
+    @composed(rules.reduction(needs_elements=True, result=int64))
+    def argmin(self: Any, x: AnyTensor, *, axes: Axes) -> AnyTensor:
+        return _first_place_of(self, x.min(axes, keepdims=True), x, *axes)
+
+
+def _first_place_of(backend: IntTensorOps, best: AnyTensor, x: AnyTensor, axis: int) -> AnyTensor:
+    places = backend.iota(size=x.shape[axis]).reshape(x.shape[axis], *[1] * (x.ndim - axis - 1))
+    # Where a row holds a NaN, `best` is NaN and equals nothing: the NaNs themselves are the candidates.
+    return places.masked_fill((x != best) & (x == x), x.shape[axis]).min(axis, keepdims=True)
+
+
+class FloatTensorOps(TensorOps):
+    """Operations on `Float` tensors."""
+
+    divide = elementwise(FLOAT)
+    sqrt = elementwise(FLOAT)
+    exp = elementwise(FLOAT)
+    expm1 = elementwise(FLOAT)
+    log = elementwise(FLOAT)
+    log1p = elementwise(FLOAT)
+    log2 = elementwise(FLOAT)
+    log10 = elementwise(FLOAT)
+    sin = elementwise(FLOAT)
+    cos = elementwise(FLOAT)
+    tan = elementwise(FLOAT)
+    asin = elementwise(FLOAT)
+    acos = elementwise(FLOAT)
+    atan = elementwise(FLOAT)
+    atan2 = elementwise(FLOAT)
+    sinh = elementwise(FLOAT)
+    cosh = elementwise(FLOAT)
+    tanh = elementwise(FLOAT)
+    asinh = elementwise(FLOAT)
+    acosh = elementwise(FLOAT)
+    atanh = elementwise(FLOAT)
+    hypot = elementwise(FLOAT)
+    erf = elementwise(FLOAT)
+    sigmoid = elementwise(FLOAT)
+    gelu = elementwise(FLOAT)
+    floor = elementwise(FLOAT)
+    ceil = elementwise(FLOAT)
+    trunc = elementwise(FLOAT)
+    round = elementwise(FLOAT)
+
+    @composed(rules.reduction(FLOAT))
+    def mean(self, x: AnyTensor, *, axes: Axes) -> AnyTensor:
+        return x.sum(axes, keepdims=True) / product(x.shape[axis] for axis in axes)
+
+
+class IntTensorOps(TensorOps):
+    """Operations on `Int` tensors."""
+
+    iota = Op(rules.iota)  # 0, 1, ..., size - 1
+    bitwise_left_shift = elementwise(INT)
+    bitwise_right_shift = elementwise(INT)
+
+
+class BoolTensorOps(TensorOps):
+    """Operations on `Bool` tensors."""
+
+    any = Reduction(rules.reduction(BOOL), "bitwise_or", lambda dtype: False)
+    all = Reduction(rules.reduction(BOOL), "bitwise_and", lambda dtype: True)
+
+
+class ModuleOps(TensorOps):
+    """The operations of neural networks, which a backend may run as one kernel."""
+
+    @composed(rules.like_first)
+    def softmax(self, x: AnyTensor, *, axis: int) -> AnyTensor:
+        weights = (x - self.peak(x, axes=(axis,))).exp()
+        return weights * (1 / weights.sum(axis, keepdims=True))
+
+    @composed(rules.like_first)
+    def log_softmax(self, x: AnyTensor, *, axis: int) -> AnyTensor:
+        shifted = x - self.peak(x, axes=(axis,))
+        return shifted - shifted.exp().sum(axis, keepdims=True).log()
+
+    # The shift that keeps `exp` in range: `max`, except that an empty axis gives -inf and a NaN may be passed over.
+    peak = Reduction(rules.reduction(FLOAT), "greater_of", lambda dtype: -math.inf)
+
+    @composed(rules.like_first)
+    def layer_norm(self, x: AnyTensor, *, axes: Axes, eps: float) -> AnyTensor:
+        centred = x - x.mean(axes, keepdims=True)
+        return centred * (1 / ((centred * centred).mean(axes, keepdims=True) + eps).sqrt())
+
+    @composed(rules.attention)
+    def attention(
+        self: Any, q: AnyTensor, k: AnyTensor, v: AnyTensor, bias: AnyTensor, length: AnyTensor, *, causal: bool
+    ) -> AnyTensor:
+        """softmax(q kᵀ + bias) v over the first `length` keys. A bias of -inf hides its key whatever the score."""
+        queries, keys = q.shape[-2], k.shape[-2]
+        # Indexing checks 0 <= length <= keys: a negative length is sent past the end, not counted from it.
+        length = self.iota(size=keys + 1)[length.masked_fill(length < 0, keys + 1)][..., None, None]
+        key = self.iota(size=keys)
+        hidden = (bias == -math.inf) | (key >= length)
+        if causal and not same(queries, 1):
+            hidden = hidden | (key > self.iota(size=queries)[:, None] + (length - queries))
+        scores = (q @ k.mT + bias).masked_fill(hidden, -math.inf)
+        peak = self.peak(scores, axes=(scores.ndim - 1,))
+        weights = (scores - peak.masked_fill(peak == -math.inf, 0)).exp()
+        total = weights.sum(-1, keepdims=True)
+        mixed: AnyTensor = weights @ v.masked_fill(key[:, None] >= length, 0) / total
+        return mixed.masked_fill(total == 0, 0)

@@ -1,0 +1,97 @@
+"""The element types, their kinds, and how they promote."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, TypeAlias, final
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from monotensor.runtime.errors import DTypeError
+
+DType: TypeAlias = np.dtype[Any]
+
+
+class Kind:
+    """A family of element types: the `K` of `Tensor[B, D, K]`."""
+
+
+@final
+class Float(Kind):
+    """Real floating-point elements."""
+
+
+@final
+class Int(Kind):
+    """Signed and unsigned integer elements."""
+
+
+@final
+class Bool(Kind):
+    """True or false elements."""
+
+
+Kinds: TypeAlias = tuple[type[Kind], ...]
+FLOAT: Kinds = (Float,)
+INT: Kinds = (Int,)
+BOOL: Kinds = (Bool,)
+NUMBER: Kinds = (Float, Int)
+BITS: Kinds = (Int, Bool)
+ANY: Kinds = (Float, Int, Bool)
+
+bool_ = np.dtype("bool")
+int8, int16, int32, int64 = (np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))
+uint8, uint16, uint32, uint64 = (np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64))
+float32, float64 = np.dtype("float32"), np.dtype("float64")
+
+
+@dataclass(frozen=True)
+class Element:
+    """What generated code must know of a dtype: it is computed on as `dtype`, and lies in memory as `storage`."""
+
+    dtype: DType
+    kind: type[Kind]
+    storage: DType
+
+
+ELEMENTS = {
+    element.dtype: element
+    for element in (
+        Element(bool_, Bool, uint8),
+        *(Element(dtype, Int, dtype) for dtype in (int8, int16, int32, int64, uint8, uint16, uint32, uint64)),
+        *(Element(dtype, Float, dtype) for dtype in (float32, float64)),
+    )
+}
+KIND_ORDER: dict[type[Kind], int] = {Bool: 0, Int: 1, Float: 2}
+
+
+def kind_of(dtype: DType) -> type[Kind]:
+    return ELEMENTS[dtype].kind
+
+
+def as_dtype(dtype: DTypeLike) -> DType:
+    """The supported, native-endian dtype that a NumPy dtype or its name stands for."""
+    try:
+        return ELEMENTS[np.dtype(dtype).newbyteorder("=")].dtype
+    except (KeyError, TypeError):
+        names = ", ".join(known.name for known in ELEMENTS)
+        raise DTypeError(f"{dtype!r} is not a supported element type; use one of {names}") from None
+
+
+@cache
+def promote(a: DType, b: DType) -> DType:
+    """The higher kind wins outright; within a kind, the smallest type that holds both."""
+    if kind_of(a) is not kind_of(b):
+        return max(a, b, key=lambda dtype: KIND_ORDER[kind_of(dtype)])
+    both = np.promote_types(a, b)
+    if kind_of(both) is not kind_of(a):
+        raise DTypeError(f"no integer type holds both {a} and {b}; convert one with .astype()")
+    return both
+
+
+@cache
+def limits(dtype: DType) -> tuple[float, float]:
+    """The least and the greatest value of a dtype."""
+    if kind_of(dtype) is Int:
+        return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+    return (False, True) if kind_of(dtype) is Bool else (-np.inf, np.inf)

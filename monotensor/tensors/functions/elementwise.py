@@ -1,0 +1,197 @@
+"""Elementwise functions. All broadcast and promote their operands."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from numpy.typing import DTypeLike
+
+from monotensor.tensors.backend import Backend
+from monotensor.tensors.dispatch import Handle, run
+from monotensor.tensors.dtypes import FLOAT, Bool, Float, as_dtype, bool_, kind_of
+from monotensor.tensors.functions.operands import Operand, as_float, as_tensor, cast, promoted
+from monotensor.tensors.ops import Elementwise
+
+if TYPE_CHECKING:
+    from monotensor.tensors.tensor import AnyTensor, B, D, K, Tensor
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _named(function: F, name: str) -> F:
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"Elementwise `{name}`."
+    return function
+
+
+def _same_kind(op: Elementwise[...]) -> Callable[[Tensor[B, D, K]], Tensor[B, D, K]]:
+    return _named(lambda x: run(op, as_tensor(x)), op.name)
+
+
+def _to_float(op: Elementwise[...]) -> Callable[[Tensor[B, D, Any]], Tensor[B, D, Float]]:
+    return _named(lambda x: run(op, as_float(x)), op.name)
+
+
+def _rounding(op: Elementwise[...]) -> Callable[[Tensor[B, D, K]], Tensor[B, D, K]]:
+    def function(value: Any) -> AnyTensor:
+        x = as_tensor(value)
+        return run(op, x) if kind_of(x.dtype) is Float else x
+
+    return _named(function, op.name)
+
+
+def _binary(op: Elementwise[...], *, exact: bool = False) -> Callable[[Operand, Operand], AnyTensor]:
+    floats = op.kinds == FLOAT
+
+    def function(a: Any, b: Any) -> AnyTensor:
+        alike = isinstance(a, Handle) and isinstance(b, Handle) and a.dtype is b.dtype
+        if not alike or (floats and kind_of(a.dtype) is not Float):
+            a, b = promoted((a, b), floats=floats, exact=exact)
+        return run(op, a, b)
+
+    return _named(function, op.name)
+
+
+negative = _same_kind(Backend.negative)
+abs = _same_kind(Backend.abs)
+sign = _same_kind(Backend.sign)
+bitwise_invert = _same_kind(Backend.bitwise_invert)
+
+sqrt = _to_float(Backend.sqrt)
+exp = _to_float(Backend.exp)
+expm1 = _to_float(Backend.expm1)
+log = _to_float(Backend.log)
+log1p = _to_float(Backend.log1p)
+log2 = _to_float(Backend.log2)
+log10 = _to_float(Backend.log10)
+sin = _to_float(Backend.sin)
+cos = _to_float(Backend.cos)
+tan = _to_float(Backend.tan)
+asin = _to_float(Backend.asin)
+acos = _to_float(Backend.acos)
+atan = _to_float(Backend.atan)
+sinh = _to_float(Backend.sinh)
+cosh = _to_float(Backend.cosh)
+tanh = _to_float(Backend.tanh)
+asinh = _to_float(Backend.asinh)
+acosh = _to_float(Backend.acosh)
+atanh = _to_float(Backend.atanh)
+erf = _to_float(Backend.erf)
+sigmoid = _to_float(Backend.sigmoid)
+
+floor = _rounding(Backend.floor)
+ceil = _rounding(Backend.ceil)
+trunc = _rounding(Backend.trunc)
+round = _rounding(Backend.round)
+
+add = _binary(Backend.add)
+subtract = _binary(Backend.subtract)
+multiply = _binary(Backend.multiply)
+divide = _binary(Backend.divide)
+floor_divide = _binary(Backend.floor_divide)
+remainder = _binary(Backend.remainder)
+maximum = _binary(Backend.maximum)
+minimum = _binary(Backend.minimum)
+atan2 = _binary(Backend.atan2)
+hypot = _binary(Backend.hypot)
+bitwise_and = _binary(Backend.bitwise_and)
+bitwise_or = _binary(Backend.bitwise_or)
+bitwise_xor = _binary(Backend.bitwise_xor)
+bitwise_left_shift = _binary(Backend.bitwise_left_shift)
+bitwise_right_shift = _binary(Backend.bitwise_right_shift)
+
+equal = _binary(Backend.equal, exact=True)
+not_equal = _binary(Backend.not_equal, exact=True)
+less = _binary(Backend.less, exact=True)
+less_equal = _binary(Backend.less_equal, exact=True)
+
+
+def greater(a: Operand, b: Operand) -> AnyTensor:
+    return less(b, a)
+
+
+def greater_equal(a: Operand, b: Operand) -> AnyTensor:
+    return less_equal(b, a)
+
+
+def pow(base: Operand, exponent: Operand) -> AnyTensor:
+    """`base ** exponent`. An integer to a negative power is the true result rounded toward zero."""
+    x, power = promoted((base, exponent))
+    if isinstance(exponent, int | float) and kind_of(x.dtype) is not Bool:
+        if exponent in (1, 2, 3):
+            return x if exponent == 1 else x * x if exponent == 2 else x * x * x
+        if exponent in (0.5, -0.5, -1) and kind_of(x.dtype) is Float:
+            return sqrt(x) if exponent == 0.5 else rsqrt(x) if exponent == -0.5 else reciprocal(x)
+    return run(Backend.pow, x, power)
+
+
+def square(x: Tensor[B, D, K]) -> Tensor[B, D, K]:
+    return multiply(x, x)
+
+
+def reciprocal(x: Tensor[B, D, Any]) -> Tensor[B, D, Float]:
+    return divide(1, x)
+
+
+def rsqrt(x: Tensor[B, D, Any]) -> Tensor[B, D, Float]:
+    return divide(1, sqrt(x))
+
+
+def isnan(x: Tensor[B, D, Any]) -> Tensor[B, D, Bool]:
+    return not_equal(x, x)
+
+
+def isinf(x: Tensor[B, D, Any]) -> Tensor[B, D, Bool]:
+    return equal(abs(as_float(x)), math.inf)
+
+
+def isfinite(x: Tensor[B, D, Any]) -> Tensor[B, D, Bool]:
+    return less(abs(as_float(x)), math.inf)
+
+
+def _truth(x: Operand) -> AnyTensor:
+    return cast(as_tensor(x), bool_)
+
+
+def logical_not(x: Tensor[B, D, Any]) -> Tensor[B, D, Bool]:
+    return bitwise_invert(_truth(x))
+
+
+def logical_and(a: Operand, b: Operand) -> AnyTensor:
+    return bitwise_and(_truth(a), _truth(b))
+
+
+def logical_or(a: Operand, b: Operand) -> AnyTensor:
+    return bitwise_or(_truth(a), _truth(b))
+
+
+def logical_xor(a: Operand, b: Operand) -> AnyTensor:
+    return bitwise_xor(_truth(a), _truth(b))
+
+
+def where(condition: Operand, a: Operand, b: Operand) -> AnyTensor:
+    """`a` where the condition is true, and `b` elsewhere."""
+    return run(Backend.where, _truth(condition), *promoted((a, b), beside=condition))
+
+
+def masked_fill(x: Tensor[B, D, K], mask: Operand, value: Operand) -> Tensor[B, D, K]:
+    """`x`, with `value` where the mask is true."""
+    return where(mask, value, x)
+
+
+def clip(x: Tensor[B, D, K], min: Operand | None = None, max: Operand | None = None) -> Tensor[B, D, K]:
+    """`x` limited to a range. NaN stays NaN."""
+    raised = as_tensor(x) if min is None else maximum(x, min)
+    return raised if max is None else minimum(raised, max)
+
+
+def astype(x: Tensor[B, D, Any], dtype: DTypeLike) -> Tensor[B, D, Any]:
+    """The values converted. Float to integer rounds toward zero and saturates, and NaN becomes 0."""
+    return cast(as_tensor(x), as_dtype(dtype))
+
+
+def bitcast(x: Tensor[B, D, Any], dtype: DTypeLike) -> Tensor[B, D, Any]:
+    """The same bits read as another type of the same width."""
+    return run(Backend.bitcast, as_tensor(x), dtype=as_dtype(dtype))

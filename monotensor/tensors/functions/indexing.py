@@ -1,0 +1,139 @@
+"""NumPy's indexing, as a slice followed by a gather."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from monotensor.runtime.errors import BoundsError, DTypeError, ShapeError
+from monotensor.tensors.backend import Backend
+from monotensor.tensors.dispatch import backend_for, run
+from monotensor.tensors.dtypes import Int, int64, kind_of
+from monotensor.tensors.functions.operands import Operand, as_axis, as_size, as_tensor, is_tensor
+from monotensor.tensors.guards import require
+from monotensor.tensors.symbolic import Size, Symbolic, at_most, ceil_div, maximum, minimum, resolve, same
+
+if TYPE_CHECKING:
+    from monotensor.tensors.tensor import AnyTensor, B, D, K, Tensor
+
+
+def _counts_from_end(index: Size) -> bool:
+    """A symbolic index is taken to keep one sign, which a guard then holds it to."""
+    negative = at_most(index, 0) and not same(index, 0)
+    require(index <= -1 if negative else index >= 0, "indexing")
+    return negative
+
+
+def _edge(bound: Any, size: Size, least: int) -> Size:
+    """A slice bound as a position from `least` to `size + least`. A number is clamped; a symbolic one must fit."""
+    given = as_size("a slice", bound)
+    position = given + size if _counts_from_end(given) else given
+    if (
+        isinstance(given, Symbolic)
+        and require(position >= least, "a slice")
+        and require(position <= size + least, "a slice")
+    ):
+        return position
+    return minimum(maximum(position, least), size + least)
+
+
+def _span(item: slice, size: Size) -> tuple[Size, int, Size]:
+    """The start, step and length of a slice."""
+    step = 1 if item.step is None else int(as_size("a slice", item.step))
+    if step == 0:
+        raise ShapeError("a slice's step cannot be 0")
+    least = 0 if step > 0 else -1
+    first, last = (0, size) if step > 0 else (size - 1, -1)
+    start = first if item.start is None else _edge(item.start, size, least)
+    stop = last if item.stop is None else _edge(item.stop, size, least)
+    distance = stop - start if step > 0 else start - stop
+    if step > 0 and isinstance(item.start, int) and item.start >= 0:
+        # Unclamped, `x[1:]` and `x[:-1]` have the same length as expressions too. An empty slice reads nothing.
+        start, distance = item.start, stop - item.start
+    return start, step, ceil_div(maximum(distance, 0), abs(step))
+
+
+def _position(index: Any, size: Size) -> Size:
+    given = as_size("indexing", index)
+    position = given + size if _counts_from_end(given) else given
+    if not (require(position >= 0, "indexing") and require(position < size, "indexing")):
+        raise BoundsError(f"index {given} is out of range for an axis of size {size}")
+    return position
+
+
+def _as_indices(value: Any, beside: AnyTensor) -> AnyTensor:
+    if isinstance(value, list | tuple) and not np.size(value):
+        value = np.array(value, int64)
+    indices = as_tensor(value, backend_for([beside]))
+    if kind_of(indices.dtype) is not Int:
+        raise DTypeError(f"indices must be integers, not {indices.dtype}; to select with a mask, use mt.where")
+    return indices
+
+
+def _is_array(item: object) -> bool:
+    return is_tensor(item) or isinstance(item, list | tuple | np.ndarray | bool | np.bool_)
+
+
+def getitem(x: Tensor[B, Any, K], key: Any) -> Tensor[B, Any, K]:
+    """`x[key]`, for integers, slices, `None`, `...` and arrays of integers."""
+    items = list(key) if isinstance(key, tuple) else [key]
+    ellipses = [at for at, item in enumerate(items) if item is ...]
+    used = sum(item is not None and item is not ... for item in items)
+    if used > x.ndim or len(ellipses) > 1:
+        raise BoundsError(f"too many indices for a tensor of shape {x.shape}")
+    gathers = any(map(_is_array, items))
+    # Beside an array, NumPy counts an integer as an array index too.
+    advanced = [at for at, item in enumerate(items) if not (item is None or item is ... or isinstance(item, slice))]
+    adjacent = gathers and advanced[-1] - advanced[0] == len(advanced) - 1
+    at = ellipses[0] if ellipses else len(items)
+    items[at : at + 1] = [slice(None)] * (x.ndim - used)
+
+    spans: list[tuple[Size, int, Size]] = []
+    shape: list[Size] = []
+    indices: dict[int, AnyTensor] = {}
+    for item in items:
+        if item is None:
+            shape.append(1)
+            continue
+        size = resolve(x.shape[len(spans)])
+        if isinstance(item, slice):
+            spans.append(_span(item, size))
+        elif gathers:
+            indices[len(shape)] = _as_indices(item, x)
+            spans.append((0, 1, size))
+        else:
+            spans.append((_position(item, size), 1, 1))
+            continue
+        shape.append(spans[-1][2])
+    starts, steps, lengths = (tuple([span[field] for span in spans]) for field in range(3))
+    if not same(lengths, x.shape) or any(step != 1 for step in steps):
+        x = run(Backend.strided_slice, x, starts=starts, steps=steps, shape=lengths)
+    x = x if same(tuple(shape), x.shape) else x.reshape(shape)
+    return _gather(x, indices, min(indices) if adjacent else 0) if indices else x
+
+
+def _gather(x: AnyTensor, indices: dict[int, AnyTensor], place: int) -> AnyTensor:
+    """Index some axes with broadcast tensors, whose axes come at `place` in the result."""
+    others = [axis for axis in range(x.ndim) if axis not in indices]
+    result = run(Backend.gather, x.permute([*indices, *others]), *indices.values())
+    new = result.ndim - len(others)
+    return result.permute([*range(new, new + place), *range(new), *range(new + place, result.ndim)])
+
+
+def take(x: Tensor[B, Any, K], indices: Operand, axis: int | None = None) -> Tensor[B, Any, K]:
+    """The elements at the given indices along an axis, or of the flattened tensor."""
+    x = as_tensor(x) if axis is not None else as_tensor(x).reshape(-1)
+    at = as_axis("take", axis or 0, x.ndim)
+    return _gather(x, {at: _as_indices(indices, x)}, at)
+
+
+def take_along_axis(x: Tensor[B, D, K], indices: Tensor[B, D, Int], axis: int = -1) -> Tensor[B, D, K]:
+    """For each position of `indices`, the element that it names along one axis."""
+    x = as_tensor(x)
+    chosen, at = _as_indices(indices, x), as_axis("take_along_axis", axis, x.ndim)
+    if chosen.ndim != x.ndim:
+        raise ShapeError(f"take_along_axis needs indices of the same rank as {x.shape}, but got {chosen.shape}")
+    backend = backend_for([x, chosen])
+    along = [backend.iota(size=size).reshape(size, *[1] * (x.ndim - i - 1)) for i, size in enumerate(x.shape)]
+    return run(Backend.gather, x, *along[:at], chosen, *along[at + 1 :])

@@ -1,0 +1,178 @@
+"""Turns what users pass into tensors of one dtype, and into checked shapes and axes."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from functools import reduce
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
+
+import numpy as np
+from numpy.typing import NDArray
+
+from monotensor.runtime.errors import DTypeError, ShapeError
+from monotensor.tensors.backend import Backend
+from monotensor.tensors.dispatch import Handle, backend_for, run
+from monotensor.tensors.dtypes import KIND_ORDER, Bool, DType, Float, Int, as_dtype, bool_, kind_of, limits, promote
+from monotensor.tensors.guards import require
+from monotensor.tensors.symbolic import Shape, Size, Symbolic, resolve
+
+if TYPE_CHECKING:
+    from monotensor.tensors.tensor import AnyTensor
+
+Scalar: TypeAlias = bool | int | float | np.number[Any] | np.bool_ | Symbolic
+Operand: TypeAlias = "AnyTensor | NDArray[Any] | Scalar"
+ShapeLike: TypeAlias = "Size | Sequence[Size]"
+AxisLike: TypeAlias = int | Sequence[int] | None
+
+SCALARS = (int, float, np.number, np.bool_, Symbolic)
+LARGEST_RANK = 32
+
+
+def is_tensor(value: object) -> TypeGuard[AnyTensor]:
+    return isinstance(value, Handle)
+
+
+def copied(data: Any, backend: Backend, dtype: DType | None = None) -> AnyTensor:
+    """A tensor with a copy of an array or of nested lists."""
+    try:
+        array = np.array(data, order="C")
+    except ValueError as error:
+        raise ShapeError(f"cannot make a tensor from lists of uneven length: {error}") from None
+    if not hasattr(data, "dtype"):
+        if dtype is not None and kind_of(dtype) is Int and array.dtype.kind in "iufO":
+            values = np.array(data, dtype=object)  # NumPy would make floats of a list that holds 1 and 2**63
+            if all(isinstance(value, int) for value in values.flat):
+                for value in (values.min(), values.max()) if values.size else ():
+                    _check_fits(value, dtype)
+                array = values.astype(dtype)
+        elif dtype is None and array.dtype.kind == "f":
+            dtype = backend.float_dtype
+    if array.dtype.kind == "f" and dtype is not None and kind_of(dtype) is Float:
+        with np.errstate(over="ignore"):
+            array = array.astype(dtype, copy=False)
+    x = backend.from_numpy(array.astype(as_dtype(array.dtype), copy=False).view(as_dtype(array.dtype)))
+    return x if dtype is None else cast(x, dtype)
+
+
+def _check_fits(value: int, dtype: DType) -> None:
+    if not limits(dtype)[0] <= value <= limits(dtype)[1]:
+        raise DTypeError(f"{value} does not fit {dtype}; use a wider type, for example with .astype('int64')")
+
+
+def scalar_dtype(value: object, backend: Backend) -> DType:
+    if isinstance(value, bool | np.bool_):
+        return bool_
+    return backend.int_dtype if isinstance(value, int | np.integer | Symbolic) else backend.float_dtype
+
+
+def filled(backend: Backend, shape: Shape, value: Any, dtype: DType) -> AnyTensor:
+    """A tensor that holds one number, converted as `astype` would."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, Symbolic):
+        if kind_of(dtype) is Int and not require(value <= int(limits(dtype)[1]), f"a size used as {dtype}"):
+            raise DTypeError(f"the size {value} does not fit {dtype}; use a wider type")
+        return cast(backend.full(shape=shape, value=value, dtype=backend.int_dtype), dtype)
+    if kind_of(dtype) is Int:
+        if isinstance(value, float):
+            return cast(backend.full(shape=shape, value=value, dtype=as_dtype("float64")), dtype)
+        _check_fits(value, dtype)
+    convert = {Float: float, Int: int, Bool: bool}[kind_of(dtype)]
+    return backend.full(shape=shape, value=convert(value), dtype=dtype)
+
+
+def as_tensor(value: Any, backend: Backend | None = None) -> AnyTensor:
+    if is_tensor(value):
+        return value
+    backend = backend or backend_for(())
+    if isinstance(value, SCALARS):
+        return filled(backend, (), value, scalar_dtype(value, backend))
+    if not isinstance(value, list | tuple) and not hasattr(value, "__array__"):
+        hint = "use its .value" if hasattr(value, "persistent") else "pass a tensor, an array or a number"
+        raise DTypeError(f"a {type(value).__name__} is not a tensor; {hint}")
+    return copied(value, backend)
+
+
+def cast(x: AnyTensor, dtype: DType) -> AnyTensor:
+    return x if x.dtype == dtype else run(Backend.astype, x, dtype=dtype)
+
+
+def as_float(value: Any) -> AnyTensor:
+    x = as_tensor(value)
+    return x if kind_of(x.dtype) is Float else cast(x, x.backend.float_dtype)
+
+
+def promoted(
+    values: Sequence[Any], *, floats: bool = False, exact: bool = False, beside: object = None
+) -> list[AnyTensor]:
+    """The operands as tensors of one dtype, by PyTorch's rule.
+
+    Tensors with axes outrank those without, which outrank numbers; a lower rank matters only if its kind is higher.
+    `floats` asks for a float type. `exact` widens integers until every operand fits, as comparisons need.
+    `beside` is a further operand, which has a say only in the backend.
+    """
+    backend = backend_for((*values, beside))
+    operands = [x if isinstance(x, SCALARS) else as_tensor(x, backend) for x in values]
+    tensors = [x for x in operands if is_tensor(x)]
+    numbers = [x for x in operands if not is_tensor(x)]
+    dtype: DType | None = None
+    for tier in (
+        [x.dtype for x in tensors if x.shape or (exact and kind_of(x.dtype) is Int)],
+        [x.dtype for x in tensors if not x.shape],
+        [scalar_dtype(x, backend) for x in numbers],
+    ):
+        if tier:
+            best = reduce(promote, tier)
+            if dtype is None or KIND_ORDER[kind_of(best)] > KIND_ORDER[kind_of(dtype)]:
+                dtype = best
+    assert dtype is not None
+    if floats and kind_of(dtype) is not Float:
+        dtype = backend.float_dtype
+    if exact and kind_of(dtype) is Int and dtype.itemsize < 8:
+        low, high = limits(dtype)
+        if any(isinstance(x, Symbolic) or not low <= x <= high for x in numbers):
+            dtype = backend.int_dtype
+    return [cast(x, dtype) if is_tensor(x) else filled(backend, (), x, dtype) for x in operands]
+
+
+def as_size(name: str, size: Any) -> Size:
+    if isinstance(size, Symbolic):
+        return resolve(size)
+    if not hasattr(size, "__index__"):
+        raise DTypeError(f"{name} needs integers, not {size!r}")
+    return operator.index(size)
+
+
+def as_sizes(name: str, sizes: Any) -> Shape:
+    """One size, a sequence of sizes, or `*args` that hold either."""
+    sizes = sizes if isinstance(sizes, tuple | list) else (sizes,)
+    if len(sizes) == 1 and isinstance(sizes[0], tuple | list):
+        sizes = sizes[0]
+    if len(sizes) > LARGEST_RANK:
+        raise ShapeError(f"{name} was given {len(sizes)} axes, but a tensor has at most {LARGEST_RANK}")
+    return tuple([as_size(name, size) for size in sizes])
+
+
+def as_shape(name: str, sizes: Any) -> Shape:
+    shape = as_sizes(name, sizes)
+    if not all(require(size >= 0, name) for size in shape):
+        raise ShapeError(f"{name} needs sizes that are not negative, but got {shape}")
+    return shape
+
+
+def as_axis(name: str, axis: Any, rank: int) -> int:
+    axis = int(as_size(name, axis))
+    if not -rank <= axis < rank:
+        choices = f"; use one from {-rank} to {rank - 1}" if rank else ""
+        raise ShapeError(f"{name}: axis {axis} is out of range for rank {rank}{choices}")
+    return int(axis % rank)
+
+
+def as_axes(name: str, axes: Any, rank: int) -> tuple[int, ...]:
+    if axes is None:
+        return tuple(range(rank))
+    checked = tuple([as_axis(name, axis, rank) for axis in as_sizes(name, axes)])
+    if len(set(checked)) != len(checked):
+        raise ShapeError(f"{name}: {axes} names an axis twice")
+    return checked

@@ -1,0 +1,159 @@
+"""The tensor graph: the first of the compiler's two IRs."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, final
+
+from numpy.typing import NDArray
+
+from monotensor.tensors.backend import Backend
+from monotensor.tensors.dispatch import TRANSFORM, backend_for, setting
+from monotensor.tensors.dtypes import DType
+from monotensor.tensors.ops import AnyOp, Op, Type
+from monotensor.tensors.symbolic import Shape, Size, Symbolic, Variable, substitute
+from monotensor.tensors.tensor import AnyTensor
+
+
+def _leaf(op: AnyOp, /, *, shape: Shape, dtype: DType, **_: Any) -> Type:
+    return Type(shape, dtype)
+
+
+INPUT = Op(_leaf).named("input")  # an argument, or the value of a `State` when the call starts
+CONSTANT = Op(_leaf).named("constant")  # a weight; its values are the node's `data`
+
+
+@final
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    """One value: an operation applied to earlier values."""
+
+    op: AnyOp
+    operands: tuple[Node, ...]
+    attributes: Mapping[str, Any]
+    shape: Shape
+    dtype: DType
+    data: NDArray[Any] | None = None
+
+    @property
+    def type(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.type}>"
+
+    def resized(self, sizes: Mapping[Variable, Size]) -> Node:
+        """The node with some size variables replaced."""
+
+        def change(value: Any) -> Any:
+            if isinstance(value, tuple):
+                return tuple(map(change, value))
+            return substitute(value, sizes) if isinstance(value, Symbolic) else value
+
+        attributes = {name: change(value) for name, value in self.attributes.items()}
+        return replace(self, attributes=attributes, shape=change(self.shape))
+
+
+def in_order(roots: Iterable[Node]) -> tuple[Node, ...]:
+    """Every node that the roots depend on, each after its operands."""
+    done: dict[Node, None] = {}
+    pending = [(root, False) for root in roots][::-1]
+    while pending:
+        node, ready = pending.pop()
+        if ready:
+            done[node] = None
+        elif node not in done:
+            pending += [(node, True), *[(operand, False) for operand in reversed(node.operands)]]
+    return tuple(done)
+
+
+@final
+@dataclass(frozen=True, eq=False, repr=False)
+class Graph:
+    """A function from input nodes to output nodes. What no output needs is not in it."""
+
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+
+    @cached_property
+    def nodes(self) -> tuple[Node, ...]:
+        return in_order((*self.inputs, *self.outputs))
+
+    @cached_property
+    def users(self) -> dict[Node, list[Node]]:
+        users: dict[Node, list[Node]] = {node: [] for node in self.nodes}
+        for node in self.nodes:
+            for operand in node.operands:
+                users[operand].append(node)
+        return users
+
+    @cached_property
+    def names(self) -> dict[Node, str]:
+        return {node: f"%{number}" for number, node in enumerate(self.nodes)}
+
+    def count(self) -> Counter[str]:
+        """How often each operation occurs."""
+        return Counter(node.op.name for node in self.nodes)
+
+    def __repr__(self) -> str:
+        lines = []
+        for node in self.nodes:
+            shown = {name: value for name, value in node.attributes.items() if name not in ("shape", "dtype")}
+            arguments = [*[self.names[x] for x in node.operands], *[f"{name}={x!r}" for name, x in shown.items()]]
+            lines.append(f"{self.names[node]}: {node.type} = {node.op}({', '.join(arguments)})")
+        return "\n".join([*lines, f"return {', '.join(self.names[node] for node in self.outputs)}"])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # As a flat list, because pickle would recurse once for each node of a chain.
+        place = {node: number for number, node in enumerate(self.nodes)}
+        flat = [(replace(node, operands=()), [place[x] for x in node.operands]) for node in self.nodes]
+        return _linked, (flat, [place[node] for node in self.inputs], [place[node] for node in self.outputs])
+
+
+def _linked(flat: list[tuple[Node, list[int]]], inputs: list[int], outputs: list[int]) -> Graph:
+    nodes: list[Node] = []
+    for node, operands in flat:
+        nodes.append(replace(node, operands=tuple(nodes[number] for number in operands)))
+    return Graph(tuple(nodes[number] for number in inputs), tuple(nodes[number] for number in outputs))
+
+
+def evaluate(node: Node, backend: Backend, *operands: AnyTensor) -> AnyTensor:
+    """Carry out one node on a backend."""
+    if node.data is not None:
+        return backend.from_numpy(node.data)
+    with setting(TRANSFORM, TRANSFORM.get() if backend is TRANSFORM.get() else None):
+        if hasattr(Backend, node.op.name):
+            result: AnyTensor = getattr(backend, node.op.name)(*operands, **node.attributes)
+            return result
+        return backend.apply(node.op, *operands, **node.attributes)
+
+
+def replay(graph: Graph, *inputs: AnyTensor, wider: Mapping[DType, DType] | None = None) -> list[AnyTensor]:
+    """Run a graph one operation at a time, on the backend of its inputs, with some dtypes replaced by `wider` ones."""
+    backend, wider = backend_for(inputs), wider or {}
+    values = dict(zip(graph.inputs, inputs, strict=True))
+    sizes = {
+        size: given
+        for node, x in values.items()
+        for size, given in zip(node.shape, x.shape, strict=True)
+        if isinstance(size, Variable)
+    }
+    uses = Counter([*graph.outputs, *[operand for node in graph.nodes for operand in node.operands]])
+    for node in graph.nodes:
+        if node not in values:
+            operands = [values[operand] for operand in node.operands]
+            step = node.resized(sizes)
+            if node.op is Backend.bitcast:
+                operands = [operands[0].astype(node.operands[0].dtype)]
+            elif node.op is Backend.astype and node.dtype in wider and node.operands[0].dtype not in wider.values():
+                step = replace(step, attributes={"dtype": wider[node.dtype]})
+            values[node] = evaluate(step, backend, *operands)
+        values[node] = values[node].astype(wider.get(node.dtype, node.dtype))
+        for operand in node.operands:
+            uses[operand] -= 1
+            if not uses[operand]:
+                del values[operand]
+    return [values[node] for node in graph.outputs]

@@ -1,0 +1,138 @@
+"""Operations as values: each carries its shape and dtype rule, and its family says how the compiler treats it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, TypeAlias, overload
+
+from monotensor.runtime.errors import DTypeError, ShapeError
+from monotensor.tensors.dtypes import DType, Kinds, kind_of
+from monotensor.tensors.guards import require
+from monotensor.tensors.symbolic import Shape, resolve, same
+
+if TYPE_CHECKING:
+    from monotensor.tensors.tensor import AnyTensor
+
+P = ParamSpec("P")
+
+
+class Type(NamedTuple):
+    shape: Shape
+    dtype: DType
+
+
+class Op(Generic[P]):
+    """One operation. Declared in a backend mixin, it is also that mixin's method, which calls `apply`.
+
+    Operands are positional tensors, and attributes are hashable keywords. `rule` takes the operation and both, checks
+    them, and gives the result's type. An operation with a `definition` is composed; the others are primitives.
+    """
+
+    name: str
+
+    def __init__(
+        self, rule: Callable[Concatenate[AnyOp, P], Type], definition: Callable[..., AnyTensor] | None = None
+    ) -> None:
+        self.infer: Callable[P, Type] = partial(rule, self)
+        self.definition = definition
+
+    def named(self, name: str) -> Self:
+        self.name = name
+        OPS[name] = self
+        return self
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.named(name)
+
+    @overload
+    def __get__(self, backend: None, owner: type) -> Self: ...
+    @overload
+    def __get__(self, backend: object, owner: type) -> Callable[P, AnyTensor]: ...
+    def __get__(self, backend: Any, owner: type) -> Any:
+        if backend is None:
+            return self
+        return vars(backend).setdefault(self.name, partial(backend.apply, self))
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _by_name, (self.name,)
+
+
+AnyOp: TypeAlias = Op[...]
+OPS: dict[str, AnyOp] = {}
+
+
+def _by_name(name: str) -> AnyOp:
+    return OPS[name]
+
+
+class Elementwise(Op[P]):
+    """Each result element depends on the elements at the same place in the broadcast operands."""
+
+    def __init__(self, rule: Callable[Concatenate[AnyOp, P], Type], kinds: Kinds) -> None:
+        super().__init__(rule)
+        self.kinds = kinds
+
+
+class View(Op[P]):
+    """Each result element is one of the operand's. `source(index, shape, operand_shape, **attributes)` says which."""
+
+    def __init__(self, rule: Callable[Concatenate[AnyOp, P], Type], source: Callable[..., Shape]) -> None:
+        super().__init__(rule)
+        self.source = source
+
+
+class Reduction(Op[P]):
+    """Folds axes with the elementwise operation `combine`, from `identity(dtype)`. The axes stay, with size 1."""
+
+    def __init__(
+        self, rule: Callable[Concatenate[AnyOp, P], Type], combine: str, identity: Callable[[DType], float]
+    ) -> None:
+        super().__init__(rule)
+        self.combine, self.identity = combine, identity
+
+
+def composed(rule: Callable[..., Type]) -> Callable[[Callable[Concatenate[Any, P], AnyTensor]], Op[P]]:
+    """Declare a method as an operation. Its body is the fallback for backends, and the oracle for fast versions."""
+    return lambda definition: Op(rule, definition)
+
+
+def check_kind(op: AnyOp, x: AnyTensor, kinds: Kinds) -> None:
+    if kind_of(x.dtype) not in kinds:
+        names = " or ".join(kind.__name__ for kind in kinds)
+        raise DTypeError(f"{op} takes {names} tensors, not {x.dtype}; convert it with .astype()")
+
+
+def broadcast_shapes(name: str, *shapes: Shape) -> Shape:
+    """NumPy's broadcasting, in which a symbolic size is never stretched."""
+    result = shapes[0]
+    for shape in shapes[1:]:
+        if shape is result or not shape:
+            continue
+        rank = max(len(result), len(shape))
+        merged = []
+        for a, b in zip((1,) * (rank - len(result)) + result, (1,) * (rank - len(shape)) + shape, strict=True):
+            if a is not b:
+                a, b = resolve(a), resolve(b)
+                if same(a, 1):
+                    a = b
+                elif not same(b, 1) and not require(a == b, name):
+                    listed = " and ".join(map(str, shapes))
+                    raise ShapeError(f"{name} cannot broadcast shapes {listed}: sizes {a} and {b} must be equal, or 1")
+            merged.append(a)
+        result = tuple(merged)
+    return result
+
+
+def elementwise(kinds: Kinds, result: DType | None = None) -> Elementwise[...]:
+    """An operation on operands of one dtype, whose result has that dtype unless another is given."""
+
+    def rule(op: AnyOp, first: AnyTensor, *others: AnyTensor) -> Type:
+        check_kind(op, first, kinds)
+        shape = broadcast_shapes(op.name, first.shape, *[x.shape for x in others]) if others else first.shape
+        return Type(shape, first.dtype if result is None else result)
+
+    return Elementwise(rule, kinds)

@@ -1,0 +1,72 @@
+"""Finds backends by name, and keeps the default."""
+
+import os
+import pkgutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from typing import TypeAlias
+
+from monotensor.runtime.errors import BackendError
+from monotensor.tensors.backend import Backend
+
+BackendLike: TypeAlias = str | Backend | type[Backend]
+
+_CLASSES = {"ndarray": "monotensor.backends.ndarray:NdArray"}
+_ALIASES = {"cpu": "ndarray", "numpy": "ndarray"}
+
+_in_context: ContextVar[BackendLike | None] = ContextVar("backend", default=None)
+_for_process: BackendLike | None = None
+
+
+@cache
+def _instance(kind: type[Backend]) -> Backend:
+    return kind()
+
+
+@cache
+def _class_named(name: str) -> type[Backend]:
+    path = _CLASSES.get(_ALIASES.get(name.lower(), name.lower()))
+    if path is None:
+        raise BackendError(f"there is no backend called {name!r}; choose from {', '.join([*_CLASSES, *_ALIASES])}")
+    kind: type[Backend] = pkgutil.resolve_name(path)
+    return kind
+
+
+def chosen_backend() -> BackendLike | None:
+    """The default that the user set, if any."""
+    return _in_context.get() or _for_process or os.environ.get("MONOTENSOR_BACKEND") or None
+
+
+def get_backend(backend: BackendLike | None = None) -> Backend:
+    """The backend that a name, class or instance stands for, or the default."""
+    match backend if backend is not None else chosen_backend() or "ndarray":
+        case Backend() as instance:
+            return instance
+        case str(name):
+            return _instance(_class_named(name))
+        case type() as kind if issubclass(kind, Backend):
+            return _instance(kind)
+    raise BackendError(f"{backend!r} is not a backend; give a name such as 'ndarray', a Backend class or an instance")
+
+
+def set_backend(backend: BackendLike | None) -> None:
+    """Set the default backend of the process. `None` resets it."""
+    global _for_process
+    _for_process = backend
+
+
+@contextmanager
+def use_backend(backend: BackendLike) -> Iterator[None]:
+    """Set the default backend within a block, for this thread or task alone."""
+    token = _in_context.set(backend)
+    try:
+        yield
+    finally:
+        _in_context.reset(token)
+
+
+def available_backends() -> list[str]:
+    """The names of the backends that can be used here."""
+    return list(_CLASSES)

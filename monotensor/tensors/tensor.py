@@ -1,0 +1,207 @@
+"""`Tensor[B, D, K]`: an immutable, typed handle on values that a backend holds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from types import GenericAlias
+from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, TypeAlias, final
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+from typing_extensions import TypeVar
+
+from monotensor.runtime.errors import DTypeError, ShapeError
+from monotensor.tensors.backend import Backend
+from monotensor.tensors.dispatch import TRANSFORM, Handle, Transform
+from monotensor.tensors.dtypes import Float, Int, Kind, kind_of
+from monotensor.tensors.functions import creation, elementwise, indexing, neural, reductions, shapes
+from monotensor.tensors.functions.operands import Operand
+from monotensor.tensors.selection import BackendLike, get_backend
+from monotensor.tensors.symbolic import Size, product
+
+B = TypeVar("B", bound=Backend, default=Any)
+D = TypeVar("D", bound=int, default=Any)
+K = TypeVar("K", bound=Kind, default=Float)
+
+
+def _operator(function: Callable[[Operand, Operand], AnyTensor]) -> Callable[[AnyTensor, Operand], AnyTensor]:
+    return function
+
+
+def _reflected(function: Callable[[Operand, Operand], AnyTensor]) -> Callable[[AnyTensor, Operand], AnyTensor]:
+    return lambda self, other: function(other, self)
+
+
+@final
+class Tensor(Handle, Generic[B, D, K]):
+    """A tensor on backend `B`, of rank `D` and kind `K`. Make one with `mt.tensor`."""
+
+    __slots__ = ()
+    __array_ufunc__ = None  # so that `array + tensor` comes to `__radd__`
+
+    if not TYPE_CHECKING:
+
+        def __class_getitem__(cls, parameters):
+            given = parameters if isinstance(parameters, tuple) else (parameters,)
+            if len(given) > 3 or isinstance(given[0], int):
+                raise DTypeError("Tensor takes a backend, a rank and a kind, as in Tensor[B, 2] or Tensor[B, 1, Int]")
+            backend, rank, kind = *given, *(Any, Any, Float)[len(given) :]
+            return GenericAlias(cls, (backend, Literal[rank] if isinstance(rank, int) else rank, kind))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Size:
+        """The number of elements."""
+        return product(self.shape)
+
+    @property
+    def T(self) -> Tensor[B, D, K]:
+        """The axes reversed."""
+        return shapes.permute_dims(self)
+
+    @property
+    def mT(self) -> Tensor[B, D, K]:
+        """The last two axes swapped."""
+        return shapes.matrix_transpose(self)
+
+    def to(self, backend: BackendLike) -> Tensor[Any, D, K]:
+        """The same values on another backend, or this tensor if it is there already."""
+        return (TRANSFORM.get() or get_backend(backend)).lift(self)
+
+    def numpy(self) -> NDArray[Any]:
+        """A copy of the values."""
+        return np.array(self.backend.to_numpy(self), order="C")
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        values = self.backend.to_numpy(self).view()
+        values.flags.writeable = False
+        return np.array(values, dtype, copy=copy)
+
+    def tolist(self) -> Any:
+        return self.backend.to_numpy(self).tolist()
+
+    def item(self) -> Any:
+        """The only element, as a Python number."""
+        values = self.backend.to_numpy(self)
+        if values.size != 1:
+            raise ShapeError(f"a tensor of shape {self.shape} is not one value; reduce it first, as with .any()")
+        return values.item()
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __index__(self) -> int:
+        if kind_of(self.dtype) is not Int:
+            raise DTypeError(f"a {self.dtype} tensor cannot stand for an integer; convert it with .astype('int64')")
+        return int(self.item())
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise DTypeError("a tensor of rank 0 has no length")
+        return int(self.shape[0])
+
+    def __iter__(self) -> Iterator[Tensor[B, Any, K]]:
+        return (self[row] for row in range(len(self)))
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise DTypeError("tensors are immutable; build a new one, as with mt.where or mt.concat")
+
+    def __repr__(self) -> str:
+        if isinstance(self.backend, Transform):
+            return f"Tensor(traced, shape={self.shape}, dtype={self.dtype})"
+        values = np.array2string(self.backend.to_numpy(self), separator=", ", prefix="Tensor(")
+        return f"Tensor({values}, dtype={self.dtype}, backend={self.backend.name})"
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return creation.tensor, (self.backend.to_numpy(self), None, self.backend)
+
+    def __deepcopy__(self, memo: object) -> Tensor[B, D, K]:
+        return self
+
+    __hash__ = object.__hash__
+    __getitem__ = indexing.getitem
+    __neg__ = elementwise.negative
+    __abs__ = elementwise.abs
+    __invert__ = elementwise.bitwise_invert
+    __add__, __radd__ = _operator(elementwise.add), _reflected(elementwise.add)
+    __sub__, __rsub__ = _operator(elementwise.subtract), _reflected(elementwise.subtract)
+    __mul__, __rmul__ = _operator(elementwise.multiply), _reflected(elementwise.multiply)
+    __truediv__, __rtruediv__ = _operator(elementwise.divide), _reflected(elementwise.divide)
+    __floordiv__, __rfloordiv__ = _operator(elementwise.floor_divide), _reflected(elementwise.floor_divide)
+    __mod__, __rmod__ = _operator(elementwise.remainder), _reflected(elementwise.remainder)
+    __pow__, __rpow__ = _operator(elementwise.pow), _reflected(elementwise.pow)
+    __matmul__, __rmatmul__ = _operator(neural.matmul), _reflected(neural.matmul)
+    __and__, __rand__ = _operator(elementwise.bitwise_and), _reflected(elementwise.bitwise_and)
+    __or__, __ror__ = _operator(elementwise.bitwise_or), _reflected(elementwise.bitwise_or)
+    __xor__, __rxor__ = _operator(elementwise.bitwise_xor), _reflected(elementwise.bitwise_xor)
+    __lshift__, __rlshift__ = _operator(elementwise.bitwise_left_shift), _reflected(elementwise.bitwise_left_shift)
+    __rshift__, __rrshift__ = _operator(elementwise.bitwise_right_shift), _reflected(elementwise.bitwise_right_shift)
+    __lt__, __gt__ = _operator(elementwise.less), _reflected(elementwise.less)
+    __le__, __ge__ = _operator(elementwise.less_equal), _reflected(elementwise.less_equal)
+    __eq__ = _operator(elementwise.equal)  # type: ignore[assignment]
+    __ne__ = _operator(elementwise.not_equal)  # type: ignore[assignment]
+
+    astype = elementwise.astype
+    bitcast = elementwise.bitcast
+    abs = elementwise.abs
+    sign = elementwise.sign
+    square = elementwise.square
+    reciprocal = elementwise.reciprocal
+    sqrt = elementwise.sqrt
+    rsqrt = elementwise.rsqrt
+    exp = elementwise.exp
+    log = elementwise.log
+    log1p = elementwise.log1p
+    sin = elementwise.sin
+    cos = elementwise.cos
+    tanh = elementwise.tanh
+    erf = elementwise.erf
+    sigmoid = elementwise.sigmoid
+    floor = elementwise.floor
+    ceil = elementwise.ceil
+    round = elementwise.round
+    isnan = elementwise.isnan
+    clip = elementwise.clip
+    masked_fill = elementwise.masked_fill
+
+    sum = reductions.sum
+    prod = reductions.prod
+    max = reductions.max
+    min = reductions.min
+    any = reductions.any
+    all = reductions.all
+    mean = reductions.mean
+    var = reductions.var
+    std = reductions.std
+    argmax = reductions.argmax
+    argmin = reductions.argmin
+
+    reshape = shapes.reshape
+    flatten = shapes.flatten
+    squeeze = shapes.squeeze
+    unsqueeze = shapes.expand_dims
+    permute = shapes.permute_dims
+    transpose = shapes.permute_dims
+    swapaxes = shapes.swapaxes
+    broadcast_to = shapes.broadcast_to
+    flip = shapes.flip
+    split = shapes.split
+    take = indexing.take
+
+    softmax = neural.softmax
+    log_softmax = neural.log_softmax
+
+
+AnyTensor: TypeAlias = Tensor[Any, Any, Any]

@@ -1,0 +1,107 @@
+"""The tracer: a backend that records operations as graph nodes instead of carrying them out."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn, TypeVar
+
+from numpy.typing import NDArray
+
+from monotensor.runtime.errors import TraceError
+from monotensor.tensors.annotations import call_checked
+from monotensor.tensors.backend import Backend
+from monotensor.tensors.dispatch import TRANSFORM, Transform, setting
+from monotensor.tensors.dtypes import DType
+from monotensor.tensors.graph import CONSTANT, INPUT, Node
+from monotensor.tensors.guards import Assumptions
+from monotensor.tensors.module import Module
+from monotensor.tensors.ops import AnyOp
+from monotensor.tensors.state import State
+from monotensor.tensors.symbolic import KNOWLEDGE, Shape, Symbolic
+from monotensor.tensors.tensor import AnyTensor, Tensor
+
+T = TypeVar("T")
+
+
+def _identity(value: Any) -> Any:
+    """A hashable stand-in for an attribute that tells 0.0 from -0.0, and never compares symbolic sizes."""
+    if isinstance(value, tuple):
+        return tuple(map(_identity, value))
+    return value.key if isinstance(value, Symbolic) else repr(value) if isinstance(value, float) else value
+
+
+class Tracer(Transform):
+    """Records a function for `base`. An operation that repeats an earlier one gives the same node."""
+
+    name = "tracer"
+
+    def __init__(self, base: Backend, training: bool | None = None) -> None:
+        super().__init__(base)
+        self.training = training
+        self.assumptions = Assumptions()
+        self.initial: dict[State, Node] = {}  # the input that stands for each outside State that was touched
+        self.written: dict[State, None] = {}  # the outside States that were written, in order
+        self.modules: dict[int, Module] = {}
+        self._values: dict[State, AnyTensor] = {}
+        self._nodes: dict[object, Node] = {}
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with setting(TRANSFORM, self), setting(KNOWLEDGE, self.assumptions):
+            yield
+
+    def tensor(self, node: Node) -> AnyTensor:
+        return Tensor(node, self, node.shape, node.dtype)
+
+    def input(self, shape: Shape, dtype: DType) -> AnyTensor:
+        return self.tensor(Node(INPUT, (), {}, shape, dtype))
+
+    def record(self, node: Node) -> AnyTensor:
+        """The tensor for a node, or for an equal one that was recorded before."""
+        if node.op is INPUT:
+            return self.tensor(node)
+        attributes = tuple((name, _identity(value)) for name, value in sorted(node.attributes.items()))
+        return self.tensor(self._nodes.setdefault((node.op, node.operands, attributes, id(node.data)), node))
+
+    def apply(self, op: AnyOp, *operands: AnyTensor, **attributes: Any) -> AnyTensor:
+        if TRANSFORM.get() is not self:
+            self._escaped()
+        shape, dtype = op.infer(*operands, **attributes)
+        return self.record(Node(op, tuple(self.lift(x).native for x in operands), attributes, shape, dtype))
+
+    def from_numpy(self, array: NDArray[Any]) -> AnyTensor:
+        return self.record(Node(CONSTANT, (), {}, array.shape, array.dtype, array))
+
+    def to_numpy(self, x: AnyTensor) -> NoReturn:
+        if TRANSFORM.get() is not self:
+            self._escaped()
+        raise TraceError(
+            f"the values of {x} are known only at run time, so Python cannot read them or branch on them; "
+            "choose between values with mt.where, or return the tensor"
+        )
+
+    def _escaped(self) -> NoReturn:
+        raise TraceError(
+            "a traced tensor was used outside the function that was being traced; return it, or keep it in a State"
+        )
+
+    def adopt(self, state: State, value: AnyTensor) -> None:
+        self._values[state] = self.lift(value)
+
+    def read(self, state: State) -> AnyTensor:
+        if state not in self._values:
+            stored = state.stored
+            if isinstance(stored.backend, Transform):
+                self._escaped()
+            self._values[state] = self.input(stored.shape, stored.dtype)
+            self.initial[state] = self._values[state].native
+        return self._values[state]
+
+    def write(self, state: State, value: AnyTensor) -> None:
+        self.read(state)
+        self._values[state] = self.lift(value)
+        if state in self.initial:
+            self.written[state] = None
+
+    def call_module(self, module: Module, forward: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        self.modules.setdefault(id(module), module)
+        return call_checked(forward, self.base, *args, **kwargs)
