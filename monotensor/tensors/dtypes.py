@@ -69,6 +69,11 @@ def kind_of(dtype: DType) -> type[Kind]:
     return ELEMENTS[dtype].kind
 
 
+def unsigned_like(dtype: DType) -> DType:
+    """The unsigned integer type of the same width."""
+    return np.dtype(f"uint{8 * dtype.itemsize}")
+
+
 def as_dtype(dtype: DTypeLike) -> DType:
     """The supported, native-endian dtype that a NumPy dtype or its name stands for."""
     try:

@@ -1,0 +1,102 @@
+"""What each elementwise operation means in loop IR. Every case is defined: nothing traps or yields poison."""
+
+from collections.abc import Callable
+from functools import partial
+
+from monotensor.codegen import maths
+from monotensor.codegen.loops.builder import Builder, Cell, Value
+from monotensor.codegen.loops.ir import Operation
+from monotensor.tensors.dtypes import DType, bool_, limits, unsigned_like
+
+Lowering = Callable[..., Value]
+
+
+def _instruction(operation: Operation) -> Lowering:
+    return lambda k, *operands: k.compute(operation, *operands)
+
+
+def _by_kind(*, floats: Lowering, integers: Lowering, bools: Lowering | None = None) -> Lowering:
+    choices = {"f": floats, "i": integers, "u": integers, "b": bools or integers}
+    return lambda k, x, *others: choices[x.dtype.kind](k, x, *others)
+
+
+def astype(k: Builder, x: Value, dtype: DType) -> Value:
+    if dtype == bool_:
+        return x.differs(0)
+    if x.dtype.kind != "f" or dtype.kind == "f":
+        return x.convert(dtype)
+    low, high = limits(dtype)
+    inside = k.greater(k.select(x.equals(x), x, 0), low).convert(dtype)
+    return k.select(x >= float(high + 1), high, inside)
+
+
+def _keeping_nan(pick: Callable[[Builder, Value, Value], Value]) -> Lowering:
+    # `pick` gives its second operand when either is NaN, so only the first needs a test.
+    return lambda k, a, b: k.select(b.differs(b), b, pick(k, b, a))
+
+
+def _sign(k: Builder, x: Value) -> Value:
+    zero_or_nan = k.select(x.equals(0), 0, x)
+    return k.select(x > 0, 1, k.select(x < 0, -1, zero_or_nan))
+
+
+def _divmod(k: Builder, a: Value, b: Value) -> tuple[Value, Value]:
+    """Floored division. By 0 it gives 0 and 0; by -1 it negates, which wraps where the instruction would trap."""
+    special = b.equals(0) | b.equals(-1) if a.dtype.kind == "i" else b.equals(0)
+    divisor = k.select(special, 1, b)
+    quotient = k.compute("quotient", a, divisor)
+    rest = a - quotient * divisor
+    too_high = rest.differs(0) & ((rest ^ b) < 0)
+    return k.select(special, a * b, k.select(too_high, quotient - 1, quotient)), k.select(too_high, rest + b, rest)
+
+
+def _integer_pow(k: Builder, base: Value, exponent: Value) -> Value:
+    lanes = max(base.lanes, exponent.lanes)
+    result, square = Cell(k.constant(1, base.dtype, lanes)), Cell(k.splat(base, lanes))
+    bits = Cell(k.select(exponent < 0, exponent & 1, exponent))
+    with k.loop(8 * base.dtype.itemsize), k.when(k.any(bits.value.differs(0))):
+        result.value = k.select((bits.value & 1).equals(1), result.value * square.value, result.value)
+        square.value, bits.value = square.value * square.value, bits.value >> 1
+    return k.select((exponent < 0) & base.differs(1) & base.differs(-1), 0, result.value)
+
+
+def _shift(operation: Operation, k: Builder, x: Value, count: Value) -> Value:
+    """A count that is negative, or the width or more, shifts every bit out."""
+    width = 8 * x.dtype.itemsize
+    inside = count.bitcast(unsigned_like(count.dtype)) < width
+    if operation == "shift_right" and x.dtype.kind == "i":
+        return x >> k.select(inside, count, width - 1)
+    return k.select(inside, k.compute(operation, x, count), 0)
+
+
+_OR, _AND = _instruction("or"), _instruction("and")
+
+LOWERINGS: dict[str, Lowering] = {
+    **{name: _instruction(name) for name in ("subtract", "divide", "negative", "sqrt", "floor", "ceil", "trunc")},
+    **{name: _instruction(name) for name in ("round", "equal", "not_equal", "less", "less_equal")},
+    **maths.FUNCTIONS,
+    "add": _by_kind(floats=_instruction("add"), integers=_instruction("add"), bools=_OR),
+    "multiply": _by_kind(floats=_instruction("multiply"), integers=_instruction("multiply"), bools=_AND),
+    "floor_divide": _by_kind(floats=maths.floor_divide, integers=lambda k, a, b: _divmod(k, a, b)[0]),
+    "remainder": _by_kind(floats=maths.remainder, integers=lambda k, a, b: _divmod(k, a, b)[1]),
+    "pow": _by_kind(floats=maths.pow, integers=_integer_pow),
+    "abs": _by_kind(floats=_instruction("abs"), integers=lambda k, x: k.select(x < 0, -x, x)),
+    "sign": _sign,
+    "maximum": _by_kind(floats=_keeping_nan(Builder.greater), integers=Builder.greater, bools=_OR),
+    "minimum": _by_kind(floats=_keeping_nan(Builder.lesser), integers=Builder.lesser, bools=_AND),
+    "greater_of": lambda k, so_far, x: k.greater(x, so_far),
+    "bitwise_and": _AND,
+    "bitwise_or": _OR,
+    "bitwise_xor": _instruction("xor"),
+    "bitwise_invert": lambda k, x: ~x,
+    "bitwise_left_shift": partial(_shift, "shift_left"),
+    "bitwise_right_shift": partial(_shift, "shift_right"),
+    "where": Builder.select,
+}
+
+
+def lower(k: Builder, name: str, dtype: DType, *operands: Value) -> Value:
+    """One elementwise operation, whose result has this dtype."""
+    if name == "astype":
+        return astype(k, operands[0], dtype)
+    return operands[0].bitcast(dtype) if name == "bitcast" else LOWERINGS[name](k, *operands)
