@@ -2,6 +2,7 @@
 
 from monotensor import nn
 from monotensor.backends.ndarray import NdArray
+from monotensor.io import load, save
 from monotensor.runtime.errors import BackendError, BoundsError, DTypeError, Error, FormatError, ShapeError, TraceError
 from monotensor.tensors.backend import Backend, TableBackend
 from monotensor.tensors.contract import BoolTensorOps, FloatTensorOps, IntTensorOps, ModuleOps
@@ -195,6 +196,7 @@ __all__ = [
     "layer_norm",
     "less",
     "less_equal",
+    "load",
     "log",
     "log1p",
     "log2",
@@ -227,6 +229,7 @@ __all__ = [
     "reshape",
     "round",
     "rsqrt",
+    "save",
     "set_backend",
     "sigmoid",
     "sign",
