@@ -11,10 +11,12 @@ from monotensor.tensors.symbolic import Size, Variable
 
 # Integer `add`, `subtract` and `multiply` wrap. `quotient` and `modulo` round toward zero, and trap where C would.
 # Shifts by the width or more, and `convert` of a float that does not fit, give any value. `scale(x, n)` is x * 2**n.
+# `lookup(index, table)` picks, by the low bits of each index, a lane of the same machine register of a float32 table.
+# Those two need `Target.has_scale`, and a vector of 1, 2, 4, ... whole registers.
 Operation: TypeAlias = Literal[
     "add", "subtract", "multiply", "divide", "quotient", "modulo", "fma", "negative", "abs", "sqrt", "scale",
     "floor", "ceil", "trunc", "round", "and", "or", "xor", "shift_left", "shift_right",
-    "equal", "not_equal", "less", "less_equal", "select", "convert", "bitcast", "splat",
+    "equal", "not_equal", "less", "less_equal", "select", "convert", "bitcast", "splat", "lookup",
 ]  # fmt: skip
 COMPARISONS = ("equal", "not_equal", "less", "less_equal")
 
@@ -171,7 +173,7 @@ def verify(procedure: Procedure) -> None:
             match statement:
                 case Compute(result, operation, operands) if operation != "splat":
                     assert all(x.lanes == result.lanes for x in operands), f"lanes differ in {statement}"
-                    alike = operands[1:] if operation == "select" else operands
+                    alike = operands[1:] if operation in ("select", "lookup") else operands
                     alike += () if operation in (*COMPARISONS, "convert", "bitcast") else (result,)
                     assert len({x.dtype for x in alike}) == 1, f"dtypes differ in {statement}"
                 case Load(value, buffer, offset, mask) | Store(buffer, offset, value, mask):

@@ -9,7 +9,7 @@ from monotensor.codegen.cpu.llvm.writer import Module, Operand
 from monotensor.codegen.loops import ir
 from monotensor.codegen.loops.ir import Buffer, Register
 from monotensor.codegen.target import ALIGNMENT
-from monotensor.tensors.dtypes import ELEMENTS, DType, float32
+from monotensor.tensors.dtypes import ELEMENTS, DType, float32, int32
 
 # For floats, signed integers, and unsigned integers or bools.
 _INSTRUCTIONS = {
@@ -129,8 +129,8 @@ class _Renderer:
             case "splat":
                 first = f.let(kind, f"insertelement {kind} poison, {given[0]}, i32 0")
                 return f.let(kind, f"shufflevector {first}, {kind} poison, <{result.lanes} x i32> zeroinitializer")
-            case "scale":
-                return self.scale(given[0], given[1], result.dtype, result.lanes)
+            case "scale" | "lookup":
+                return self.by_register(operation, given, result.dtype, result.lanes)
         return f.call(kind, f"llvm.{_INTRINSICS.get(operation, operation)}.{_suffix(source, result.lanes)}", *given)
 
     def convert(self, x: Operand, source: DType, result: Register) -> Operand:
@@ -150,15 +150,19 @@ class _Renderer:
         order = ", ".join(f"i32 {pick}" for pick in picks)
         return self.f.let(_type(dtype, len(picks)), f"shufflevector {a}, {b}, <{len(picks)} x i32> <{order}>")
 
-    def scale(self, x: Operand, n: Operand, dtype: DType, lanes: int) -> Operand:
+    def by_register(self, operation: ir.Operation, given: Sequence[Operand], dtype: DType, lanes: int) -> Operand:
         """AVX-512's instruction, for a vector of one or more whole registers."""
         if lanes > self.f.module.target.lanes(dtype):
             halves = [range(lanes // 2), range(lanes // 2, lanes)]
-            parts = [[self.shuffle(whole, whole, half, dtype) for whole in (x, n)] for half in halves]
-            low, high = (self.scale(part[0], part[1], dtype, lanes // 2) for part in parts)
+            dtypes = (int32 if operation == "lookup" else dtype, dtype)
+            parts = [[self.shuffle(x, x, half, of) for x, of in zip(given, dtypes, strict=True)] for half in halves]
+            low, high = (self.by_register(operation, part, dtype, lanes // 2) for part in parts)
             return self.shuffle(low, high, range(lanes), dtype)
+        if operation == "lookup":
+            return self.f.call(_type(dtype, lanes), "llvm.x86.avx512.permvar.sf.512", *reversed(given))
         name = f"llvm.x86.avx512.mask.scalef.{'ps' if dtype == float32 else 'pd'}.512"
-        return self.f.call(x.type, name, x, n, x, self.f.number(-1, f"i{lanes}"), self.f.number(4, "i32"))
+        every_lane, current_rounding = self.f.number(-1, f"i{lanes}"), self.f.number(4, "i32")
+        return self.f.call(_type(dtype, lanes), name, *given, given[0], every_lane, current_rounding)
 
     def address(self, buffer: Buffer, offset: Register) -> Operand:
         return self.f.at(self.values[buffer], self.values[offset], _type(ELEMENTS[buffer.dtype].storage))

@@ -1,0 +1,56 @@
+"""Floored division of floats and its remainder, with NumPy's results. Both start from an exact `fmod`."""
+
+import math
+from functools import partial
+
+from monotensor.codegen.loops.builder import Builder, Cell, Value
+from monotensor.codegen.maths.floats import bits, exact_product, format_of, redo_lanes, times_sign
+from monotensor.tensors.dtypes import int64, unsigned_like
+
+
+def _long_division(k: Builder, a: Value, b: Value, lifted_b: Value) -> tuple[Value]:
+    """fmod(a, b) on the scale of `lifted_b`, for finite a >= b > 0, by dividing the mantissas as integers."""
+    layout, word = format_of(a), unsigned_like(int64)
+    one, step = 1 << layout.fraction_bits, 63 - layout.fraction_bits
+    dividend, divisor = (((bits(x) & one - 1) | one).convert(word) for x in (a, b))
+    gap = ((bits(a) >> layout.fraction_bits) - (bits(b) >> layout.fraction_bits)).convert(word)
+    rest = Cell(k.compute("modulo", dividend << k.compute("modulo", gap, step), divisor))
+    with k.loop(k.bind(k.compute("quotient", gap, step), 2 * layout.bias)):
+        rest.value = k.compute("modulo", rest.value << step, divisor)
+    return (rest.value.bitcast(int64).convert(a.dtype) * (1 / one) * (bits(lifted_b) & -one).bitcast(a.dtype),)
+
+
+def _fmod(k: Builder, a: Value, b: Value) -> tuple[Value, Value]:
+    """fmod(a, b) * lift, and the lift: a power of two that keeps the low bits of a tiny divisor from being flushed."""
+    layout = format_of(a)
+    headroom = 2 * layout.fraction_bits + 2
+    lift = k.select(abs(b) < 2.0 ** (headroom - layout.bias), 2.0**headroom, k.constant(1, a.dtype))
+    dividend, divisor = abs(a) * lift, abs(b) * lift
+    quotient = k.compute("trunc", dividend / divisor)  # right, or one too many
+    product, product_low = exact_product(k, quotient, divisor)
+    rest = dividend - product - product_low
+    rest = k.select(dividend < divisor, dividend, k.select(rest < 0, rest + divisor, rest))
+
+    beyond = (quotient >= 2.0**layout.fraction_bits) | (dividend >= 2.0 ** (layout.bias - 1))
+    rare = beyond & (dividend >= divisor) & (divisor > 0) & (abs(a) < math.inf)
+    (rest,) = redo_lanes(k, rare, (rest,), partial(_long_division, k), abs(a), abs(b), divisor)
+    return times_sign(rest, a), lift
+
+
+def _opposes(rest: Value, b: Value) -> Value:
+    """Where truncating the quotient did not floor it."""
+    return rest.differs(0) & ((rest < 0) ^ (b < 0))
+
+
+def remainder(k: Builder, a: Value, b: Value) -> Value:
+    rest, lift = _fmod(k, a, b)
+    return times_sign(abs(k.select(_opposes(rest, b), rest + b * lift, rest) / lift), b)
+
+
+def floor_divide(k: Builder, a: Value, b: Value) -> Value:
+    rest, lift = _fmod(k, a, b)
+    nearly = (a * lift - rest) / (b * lift)  # an integer but for rounding
+    nearly = k.select(_opposes(rest, b), nearly - 1, nearly)
+    whole = k.compute("floor", nearly)
+    whole = k.select(nearly - whole > 0.5, whole + 1, whole)
+    return k.select(b.equals(0), a / b, times_sign(times_sign(abs(whole), a), b))
