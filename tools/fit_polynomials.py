@@ -116,6 +116,7 @@ FITS = (
         "TAIL", "Phi(-a) = exp(a P(a)) / 2",
         lambda a: mp.log(2 * tail(a)) / a, lambda a: a * tail(a) * tail_weight(a), 0, GELU_LIMIT, (9, 25),
     ),
+    odd_series("TANH", "tanh(r) = r + r**3 P(r**2)", mp.tanh, HALF_LN2 / 2, (2, 6)),
     odd_series("ATANH", "atanh(s) = s + s**3 P(s**2)", mp.atanh, 0.1716, (3, 7)),
     Fit(
         "ATANH_REST", "atanh(s) = s + s**3 / 3 + s**5 P(s**2)",

@@ -6,7 +6,7 @@ Clamps take the limit as their first operand, so that a NaN passes through them.
 import math
 
 from monotensor.codegen.loops.builder import Builder, Value
-from monotensor.codegen.maths.coefficients import EXP, EXPM1, LN2
+from monotensor.codegen.maths.coefficients import EXP, EXPM1, LN2, TANH
 from monotensor.codegen.maths.floats import (
     bits,
     by_dtype,
@@ -55,10 +55,15 @@ class Octaves:
         capped = self._k.lesser(self._biased, self._format.rounder + 2 * self._format.bias)
         return self._power(capped), self._biased - capped
 
-    def times(self, y: Value) -> Value:
-        """y * 2**(n + shift), for y near 1 and the exponents that `power` takes."""
+    def times(self, y: Value, *, to_the_top: bool = True) -> Value:
+        """y * 2**(n + shift), for y near 1 and the exponents that `power` takes.
+
+        Without `to_the_top` it is cheaper, but may overflow up to half an octave early.
+        """
         if not self._shift and has_wide_instructions(self._k, y.dtype, y.lanes):
             return self._k.compute("scale", y, self.n)
+        if not to_the_top:
+            return y * self.power()
         power, excess = self.finite_power()
         return self._k.mul_add(y, excess, y) * power
 
@@ -88,8 +93,10 @@ def exp(k: Builder, x: Value) -> Value:
 
 def exp_nonpositive(k: Builder, x: Value) -> Value:
     """`exp`, bit for bit, for x <= 0 and NaN."""
-    octaves = Octaves(k, k.greater(exp_limits(x)[0], x))
-    return _exp_near_zero(k, octaves.rest()) * octaves.power()
+    # `scale` takes any exponent, so it can reach 0 without passing through the flush.
+    low = exp_limits(x)[0] * (2 if has_wide_instructions(k, x.dtype, x.lanes) else 1)
+    octaves = Octaves(k, k.greater(low, x))
+    return octaves.times(_exp_near_zero(k, octaves.rest()), to_the_top=False)
 
 
 def expm1(k: Builder, x: Value) -> Value:
@@ -104,17 +111,17 @@ def sigmoid(k: Builder, x: Value) -> Value:
     """1 / (1 + exp(-x)). Where the power of two overflows, the result is below the least normal number."""
     low, high = exp_limits(x)
     octaves = Octaves(k, clamped(k, x, -high, -low), rate=-1)
-    power = octaves.power()
-    return 1 / k.mul_add(_exp_near_zero(k, -octaves.rest()), power, 1)
+    return 1 / (1 + octaves.times(_exp_near_zero(k, -octaves.rest()), to_the_top=False))
 
 
 def tanh(k: Builder, x: Value) -> Value:
-    """e / (e + 2), where e = expm1(2 |x|). The factor 2 is moved into the constants."""
-    octaves = Octaves(k, k.lesser(by_dtype(x, (10, 20)), abs(x)), rate=2)
+    """The addition formula for x = n ln(2) / 2 + r, where tanh(n ln(2) / 2) = (2**n - 1) / (2**n + 1)."""
+    limit = by_dtype(x, (10, 20))
+    octaves = Octaves(k, clamped(k, x, -limit, limit), rate=2)
     r, power = octaves.rough_rest(), octaves.power()
-    doubled = [coefficient * 2 ** (degree + 1) for degree, coefficient in enumerate(by_dtype(x, EXPM1))]
-    half_e = k.mul_add(k.mul_add(r * r, polynomial(k, r, doubled), r), power, k.mul_add(power, 0.5, -0.5))
-    return times_sign(half_e / (half_e + 1), x)
+    t = r * polynomial(k, r * r, (1, *by_dtype(x, TANH)))
+    above, below = power + 1, -(1 - power)  # -0.0 when n is 0, which keeps the sign of a zero
+    return k.mul_add(t, above, below) / k.mul_add(t, below, above)
 
 
 def _half_exp_minus(k: Builder, x: Value, offset: float) -> Value:
