@@ -16,7 +16,7 @@ def erf(k: Builder, x: Value) -> Value:
 
 
 def gelu(k: Builder, x: Value) -> Value:
-    """x Phi(x). Below -1 the bound is absolute: 4e-8 in float32 and 1e-16 in float64, and far out the result is 0."""
+    """x Phi(x). Below -1 the bound is absolute: 5e-8 in float32 and 2e-16 in float64, and far out the result is 0."""
     if x.dtype == float32 and k.target.has_scale:
         return _gelu_by_pieces(k, x)
     limit = by_dtype(x, GELU_LIMIT)
