@@ -1,13 +1,28 @@
 """`Module`: an object whose attributes hold `State` and other modules."""
 
-from collections.abc import Iterator
-from typing import Any, Self, TypeVar, overload
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar, overload
 
 from monotensor.tensors.dispatch import TRANSFORM
 from monotensor.tensors.selection import BackendLike
 from monotensor.tensors.state import Param, State
 
 S = TypeVar("S", bound=State)
+F = TypeVar("F", bound=Callable[..., Any], covariant=True)
+
+if TYPE_CHECKING:
+
+    class _HasForward(Protocol[F]):
+        @property
+        def forward(self) -> F: ...
+
+    class _LikeForward(Protocol):
+        """Gives `__call__` the type of `forward` whole: a `ParamSpec` would lose its type variables and overloads."""
+
+        @overload
+        def __get__(self, module: _HasForward[F], owner: object, /) -> F: ...
+        @overload
+        def __get__(self, module: object, owner: object, /) -> Callable[..., Any]: ...
 
 
 def members(root: object) -> Iterator[tuple[str, "Module | State"]]:
@@ -35,12 +50,18 @@ class Module:
 
     _training = True
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        forward = getattr(self, "forward", None)
-        if forward is None:
-            raise NotImplementedError(f"{type(self).__name__} has no forward method")
-        transform = TRANSFORM.get()
-        return forward(*args, **kwargs) if transform is None else transform.call_module(self, forward, *args, **kwargs)
+    if TYPE_CHECKING:
+        __call__: _LikeForward
+    else:
+
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            forward = getattr(self, "forward", None)
+            if forward is None:
+                raise NotImplementedError(f"{type(self).__name__} has no forward method")
+            transform = TRANSFORM.get()
+            if transform is None:
+                return forward(*args, **kwargs)
+            return transform.call_module(self, forward, *args, **kwargs)
 
     @property
     def training(self) -> bool:
