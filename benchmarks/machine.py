@@ -1,0 +1,98 @@
+"""Measures the machine's limits: the peak rate of multiply-adds, and how fast data of a given size can be read."""
+
+import ctypes
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import llvmlite.binding as llvm
+import numpy as np
+from llvmlite import ir
+
+from benchmarks.timing import wait_until_quiet
+
+CHAINS = 12  # independent sums: enough to hide FMA latency on two ports, few enough for sixteen registers
+BEYOND_CACHE = 2**29  # bytes
+I32, I64 = ir.IntType(32), ir.IntType(64)
+
+
+def _define(module: ir.Module, name: str, lanes: int, reads: bool) -> None:
+    """Define `name(data, steps, passes)`. Each step adds to every chain a product, or else a vector read from data."""
+    vector = ir.VectorType(ir.FloatType(), lanes)
+    function = ir.Function(module, ir.FunctionType(vector.element, [vector.as_pointer(), I64, I64]), name)
+    data, steps, passes = function.args
+    entry, loop, done = (function.append_basic_block() for _ in range(3))
+    builder = ir.IRBuilder(entry)
+    factor, *firsts = [builder.load(builder.gep(data, [I64(at)])) for at in (0, *range(CHAINS))]
+    count = builder.mul(steps, passes)
+    builder.branch(loop)
+
+    builder.position_at_end(loop)
+    counter, step, sums = builder.phi(I64), builder.phi(I64), [builder.phi(vector) for _ in range(CHAINS)]
+    if reads:
+        start = builder.gep(data, [builder.mul(step, I64(CHAINS))])
+        updated = [builder.fadd(old, builder.load(builder.gep(start, [I64(at)]))) for at, old in enumerate(sums)]
+    else:
+        fma = ir.Function(module, ir.FunctionType(vector, [vector] * 3), f"llvm.fmuladd.v{lanes}f32")
+        updated = [builder.call(fma, [old, factor, factor]) for old in sums]
+    next_counter, next_step = builder.add(counter, I64(1)), builder.add(step, I64(1))
+    next_step = builder.select(builder.icmp_signed("<", next_step, steps), next_step, I64(0))
+    carried = zip([counter, step, *sums], [I64(0), I64(0), *firsts], [next_counter, next_step, *updated], strict=True)
+    for variable, first, following in carried:
+        variable.add_incoming(first, entry)
+        variable.add_incoming(following, loop)
+    builder.cbranch(builder.icmp_signed("<", next_counter, count), loop, done)
+
+    # The result depends on every lane of every chain, so none of the work can be dropped.
+    builder.position_at_end(done)
+    total = vector.element(0)
+    for chain in updated:
+        for lane in range(lanes):
+            total = builder.fadd(total, builder.extract_element(chain, I32(lane)))
+    builder.ret(total)
+
+
+class Machine:
+    """The limits for a number of threads. Each is the best of several tries, since noise only ever slows one."""
+
+    def __init__(self, threads: int) -> None:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        features = llvm.get_host_cpu_features()
+        self.threads, self.cpu = threads, llvm.get_host_cpu_name()
+        self._lanes = 16 if features.get("avx512f") else 8 if features.get("avx") else 4
+
+        module = ir.Module()
+        _define(module, "multiply", self._lanes, reads=False)
+        _define(module, "stream", self._lanes, reads=True)
+        target = llvm.Target.from_default_triple().create_target_machine(self.cpu, features.flatten(), opt=2)
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(str(module)), target)
+        self._engine.finalize_object()
+
+        steps = 2**22
+        seconds = self._best("multiply", [self._buffer(1) for _ in range(threads)], 1, steps)
+        self.peak = 2 * self._lanes * CHAINS * steps * threads / seconds  # FLOP/s
+
+    def bandwidth(self, size: int = BEYOND_CACHE) -> float:
+        """Bytes a second, when the threads between them read `size` bytes over and over, from wherever those fit."""
+        step_bytes = 4 * self._lanes * CHAINS * self.threads
+        steps = max(size // step_bytes, 1)
+        passes = max(BEYOND_CACHE // (steps * step_bytes), 1)
+        seconds = self._best("stream", [self._buffer(steps) for _ in range(self.threads)], steps, passes)
+        return steps * step_bytes * passes / seconds
+
+    def _buffer(self, steps: int) -> np.ndarray:
+        array = np.full(steps * CHAINS * self._lanes + 16, 0.5, np.float32)
+        return array[-array.ctypes.data % 64 // 4 :]
+
+    def _best(self, name: str, buffers: list[np.ndarray], steps: int, passes: int) -> float:
+        signature = ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+        kernel: Callable[[int, int, int], float] = signature(self._engine.get_function_address(name))
+        wait_until_quiet()
+        times = []
+        with ThreadPoolExecutor(self.threads) as pool:
+            for _ in range(10):
+                start = time.perf_counter()
+                list(pool.map(lambda buffer: kernel(buffer.ctypes.data, steps, passes), buffers))
+                times.append(time.perf_counter() - start)
+        return min(times)

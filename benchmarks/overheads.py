@@ -1,0 +1,153 @@
+"""The rows that time monotensor's own costs: calls, interfaces, symbolic sizes, eager mode and start-up."""
+
+import importlib
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+import monotensor as mt
+from benchmarks.peers import pytorch
+from benchmarks.tables import microseconds, number, verdict
+from benchmarks.timing import Contender, Settings, Timing, race, wait_until_quiet
+from benchmarks.workloads import TUNED
+
+Row = tuple[str, str, str, str, str]  # title, measured, baseline, comparison, target
+
+
+def _within_time(title: str, timing: Timing, seconds: float) -> Row:
+    target = f"{seconds:g} s" if seconds > 1e-3 else f"{1e6 * seconds:g} µs"
+    return title, microseconds(timing), "", "", verdict(target, timing.median <= seconds)
+
+
+def _within_factor(title: str, timing: Timing, baseline: Timing, most: float | None = None) -> Row:
+    factor = timing.median / baseline.median
+    target = "" if most is None else verdict(f"{most:g}×", factor <= most)
+    return title, microseconds(timing), microseconds(baseline), f"{factor:.2f}×", target
+
+
+def call(settings: Settings) -> Iterator[Row]:
+    x = np.ones((1, 4), np.float32)
+    for title, spec in {"static": mt.Spec((1, 4)), "symbolic": mt.Spec(("batch", 4))}.items():
+        fast = mt.specialize(lambda x: x + 1, spec, backend=mt.NdArray(threads=settings.threads))
+        timings = race({title: Contender(fast, (x,))}, x + 1, settings.rounds)
+        yield _within_time(f"x + 1 on four values, {title}", timings[title], 1.5e-6)
+
+
+def interfaces(settings: Settings) -> Iterator[Row]:
+    import numba
+
+    workload, repeats = TUNED["policy"], 1000
+    fast, (x,) = workload.specialized(settings.threads, symbolic=False), workload.inputs()
+    kernel = fast.njit
+
+    @numba.njit
+    def loop(x: np.ndarray) -> np.ndarray:
+        for _ in range(repeats - 1):
+            kernel(x)
+        return kernel(x)
+
+    with TemporaryDirectory() as folder:
+        fast.save(folder, name="benchmarked_policy", target="native")
+        sys.path.append(folder)
+        artifact = importlib.import_module("benchmarked_policy")
+        sys.path.remove(folder)
+        artifact.set_threads(settings.threads)
+        contenders = {
+            "NumPy in and out": Contender(fast, (x,)),
+            "Tensor in and out": Contender(fast, (mt.tensor(x),)),
+            "saved artifact": Contender(artifact.run, (x,)),
+            "inside @njit": Contender(loop, (x,), repeats=repeats),
+        }
+        timings = race(contenders, workload.expected(), settings.rounds)
+    for title, timing in timings.items():
+        yield _within_factor(f"Policy MLP, {title}", timing, timings["NumPy in and out"])
+
+
+def symbolic(settings: Settings) -> Iterator[Row]:
+    for name in ("mlp-1", "mlp-256", "transformer", "minilm-16", "minilm-128"):
+        workload = TUNED[name]
+        contenders = {
+            kind: Contender(workload.specialized(settings.threads, kind == "symbolic"), workload.inputs())
+            for kind in ("symbolic", "static")
+        }
+        timings = race(contenders, workload.expected(), settings.rounds)
+        yield _within_factor(f"{name}, against static", timings["symbolic"], timings["static"], 1.1)
+
+
+EAGER_OPERATIONS = {
+    "x + x": lambda xp, x: x + x,
+    "x * 2.0": lambda xp, x: x * 2.0,
+    "tanh(x)": lambda xp, x: xp.tanh(x),
+    "x @ x": lambda xp, x: x @ x,
+    "x.sum(axis=1)": lambda xp, x: x.sum(axis=1),
+    "x[1:]": lambda xp, x: x[1:],
+}
+
+
+def eager_operations(settings: Settings) -> Iterator[Row]:
+    x = np.random.default_rng(0).standard_normal((8, 8), np.float32)
+    for title, operation in EAGER_OPERATIONS.items():
+        contenders = {"ours": Contender(operation, (mt, mt.tensor(x))), "numpy": Contender(operation, (np, x))}
+        ours, numpy = race(contenders, operation(np, x), settings.rounds).values()
+        excess = 1e6 * (ours.median - numpy.median)
+        cells = microseconds(ours), microseconds(numpy), f"+{number(excess)}", verdict("+3", excess <= 3)
+        yield f"{title} on 8×8, against NumPy", *cells
+
+
+def eager_models(settings: Settings) -> Iterator[Row]:
+    if "torch" not in settings.peers:
+        return
+    for name in ("mlp-256", "transformer", "minilm-128"):
+        workload = TUNED[name]
+        model, inputs = workload.model(), workload.inputs()
+        contenders = {
+            "ours": Contender(model, tuple(map(mt.tensor, inputs))),
+            "torch": pytorch(model, inputs, settings.threads),
+        }
+        timings = race(contenders, workload.expected(), settings.rounds)
+        yield _within_factor(f"{name}, against PyTorch", timings["ours"], timings["torch"], 2)
+
+
+def _in_fresh_process(setup: str, statement: str, **environment: str) -> float:
+    """The seconds that a statement takes the first time."""
+    code = f"import time\n{setup}\nstart = time.perf_counter()\n{statement}\nprint(time.perf_counter() - start)"
+    wait_until_quiet()
+    root = Path(__file__).parent.parent
+    return float(subprocess.check_output([sys.executable, "-c", code], cwd=root, env=os.environ | environment))
+
+
+def specializing(settings: Settings) -> Iterator[Row]:
+    """From a loaded model to its first result, so that whatever is imported or compiled lazily counts."""
+    setup = "from benchmarks.workloads import TUNED; workload = TUNED['minilm-16']; workload.model()"
+    statement = f"workload.specialized({settings.threads}, symbolic=True)(*workload.inputs())"
+    cold, cached = [], []
+    for _ in range(min(settings.rounds, 3)):
+        with TemporaryDirectory() as folder:
+            cold.append(_in_fresh_process(setup, statement, MONOTENSOR_CACHE=folder))
+            cached.append(_in_fresh_process(setup, statement, MONOTENSOR_CACHE=folder))
+    yield _within_time(f"MiniLM, cold, in {len(cold)} processes", Timing.of(cold), 3)
+    yield _within_time(f"MiniLM, cached, in {len(cached)} processes", Timing.of(cached), 0.5)
+
+
+def importing(settings: Settings) -> Iterator[Row]:
+    times = [_in_fresh_process("import numpy", "import monotensor") for _ in range(settings.rounds)]
+    yield _within_time("monotensor, after NumPy", Timing.of(times), 0.1)
+
+
+OVERHEADS: dict[str, Callable[[Settings], Iterator[Row]]] = {
+    "call": call,
+    "symbolic": symbolic,
+    "specialize": specializing,
+    "import": importing,
+    "eager-ops": eager_operations,
+    "eager-models": eager_models,
+    "interfaces": interfaces,
+}
+
+# The others run at the first thread count only, unless they are asked for by name.
+THREADED = {"call", "symbolic"}

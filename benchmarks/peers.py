@@ -1,0 +1,132 @@
+"""Each peer at its best settings, in float32, with static shapes, as a function from NumPy arrays to one."""
+
+import hashlib
+import logging
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+from platformdirs import user_cache_path
+
+from benchmarks.timing import Contender
+from benchmarks.workloads import Inputs
+from monotensor import nn
+from monotensor.runtime.files import write_atomically
+from monotensor.tensors.module import members
+
+# OpenVINO does best when attention is one operation, from opset 23. ONNX Runtime's kernel for that operation is no
+# faster than the parts, and refuses a mask that broadcasts over the queries.
+PLAIN_OPSET, ATTENTION_OPSET = 20, 23
+
+
+def exported(model: nn.Module, inputs: Inputs, opset: int = PLAIN_OPSET) -> Path:
+    """The ONNX file of the model's PyTorch twin, cached under a hash of all that it depends on."""
+    key = hashlib.sha256()
+    for source in ("models.py", "torch_models.py"):
+        key.update(Path(__file__).with_name(source).read_bytes())
+    layers = [(path, type(member).__name__, getattr(member, "heads", None)) for path, member in members(model)]
+    signature = [(array.shape, array.dtype) for array in inputs]
+    key.update(repr((layers, signature, opset, version("torch"), version("onnxscript"))).encode())
+    for state in model.states().values():
+        key.update(np.ascontiguousarray(state.value))
+    path = user_cache_path("monotensor-benchmarks", ensure_exists=True) / f"{key.hexdigest()[:32]}.onnx"
+    if not path.exists():
+        write_atomically(path, _export(model, inputs, opset))
+    return path
+
+
+def _export(model: nn.Module, inputs: Inputs, opset: int) -> bytes:
+    import torch
+
+    from benchmarks.torch_models import twin
+
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):
+        program = torch.onnx.export(twin(model), tuple(map(torch.tensor, inputs)), opset_version=opset, verbose=False)
+    return program.model_proto.SerializeToString()
+
+
+def onnx_runtime(model: nn.Module, inputs: Inputs, threads: int) -> Contender:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+    session = onnxruntime.InferenceSession(exported(model, inputs), options, providers=["CPUExecutionProvider"])
+    outputs = [output.name for output in session.get_outputs()]
+    feed = {argument.name: array for argument, array in zip(session.get_inputs(), inputs, strict=True)}
+    return Contender(lambda: session.run(outputs, feed)[0], ())
+
+
+def openvino(model: nn.Module, inputs: Inputs, threads: int) -> Contender:
+    from openvino import Core
+
+    settings = {
+        "INFERENCE_PRECISION_HINT": "f32",  # left alone, it picks bfloat16
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": threads,
+        "ENABLE_CPU_PINNING": False,
+    }
+    request = Core().compile_model(exported(model, inputs, ATTENTION_OPSET), "CPU", settings).create_infer_request()
+    return Contender(lambda: request.infer(inputs, share_inputs=True, share_outputs=True)[0], ())
+
+
+def pytorch(model: nn.Module, inputs: Inputs, threads: int) -> Contender:
+    import torch
+
+    from benchmarks.torch_models import twin
+
+    torch.set_num_threads(threads)
+    module = twin(model)
+    return Contender(lambda: module(*map(torch.from_numpy, inputs)).numpy(), (), torch.inference_mode)
+
+
+def jax_jit(model: nn.Module, inputs: Inputs, threads: int) -> Contender | None:
+    """The exported graph under `jax.jit`, if it has only the simplest operations. Threads come from `PJRT_NPROC`."""
+    import jax
+    import onnx
+
+    operations = {
+        "Add": jax.numpy.add,
+        "Mul": jax.numpy.multiply,
+        "Relu": jax.nn.relu,
+        "Sigmoid": jax.nn.sigmoid,
+        "Tanh": jax.numpy.tanh,
+        "Softmax": jax.nn.softmax,  # along the last axis
+        "Gemm": lambda x, weight, bias: x @ weight.T + bias,  # as a Linear is exported
+    }
+    graph = onnx.load(exported(model, inputs)).graph
+    if any(node.op_type not in operations for node in graph.node):
+        return None
+    weights = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
+
+    def forward(*arrays: jax.Array) -> jax.Array:
+        values = weights | {argument.name: array for argument, array in zip(graph.input, arrays, strict=True)}
+        for node in graph.node:
+            values[node.output[0]] = operations[node.op_type](*[values[name] for name in node.input])
+        return values[graph.output[0].name]
+
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    compiled = jax.jit(forward)
+    return Contender(lambda: np.asarray(compiled(*inputs)), ())
+
+
+@dataclass(frozen=True)
+class Peer:
+    """`prepare(model, inputs, threads)` gives None for a model that the peer is not timed on."""
+
+    title: str
+    prepare: Callable[[nn.Module, Inputs, int], Contender | None]
+
+
+# By the name of the package.
+PEERS = {
+    "onnxruntime": Peer("ONNX Runtime", onnx_runtime),
+    "openvino": Peer("OpenVINO", openvino),
+    "torch": Peer("PyTorch", pytorch),
+    "jax": Peer("JAX", jax_jit),
+}
