@@ -1,5 +1,8 @@
 """Write a model once, generic over its backend, and specialise it into one native program."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from monotensor import nn
 from monotensor.backends.ndarray import NdArray
 from monotensor.io import load, save
@@ -112,6 +115,28 @@ from monotensor.tensors.selection import available_backends, get_backend, set_ba
 from monotensor.tensors.state import Param, State
 from monotensor.tensors.symbolic import Dim
 from monotensor.tensors.tensor import B, D, K, Tensor
+from monotensor.transforms.spec import Spec
+
+if TYPE_CHECKING:
+    from monotensor.runtime.session import Session
+    from monotensor.transforms.specialize import specialize
+    from monotensor.transforms.specialized import Specialized
+else:
+    # The compiler is imported when it is first asked for, which keeps `import monotensor` quick.
+    _LATE = {
+        "Session": "runtime.session",
+        "Specialized": "transforms.specialized",
+        "specialize": "transforms.specialize",
+    }
+
+    def __getattr__(name):
+        if name not in _LATE:
+            raise AttributeError(f"module 'monotensor' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"monotensor.{_LATE[name]}"), name)
+
+    def __dir__():
+        return __all__
+
 
 __all__ = [
     "B",
@@ -133,7 +158,10 @@ __all__ = [
     "ModuleOps",
     "NdArray",
     "Param",
+    "Session",
     "ShapeError",
+    "Spec",
+    "Specialized",
     "State",
     "TableBackend",
     "Tensor",
@@ -236,6 +264,7 @@ __all__ = [
     "sin",
     "sinh",
     "softmax",
+    "specialize",
     "split",
     "sqrt",
     "square",

@@ -92,6 +92,7 @@ LOWERINGS: dict[str, Lowering] = {
     "bitwise_left_shift": partial(_shift, "shift_left"),
     "bitwise_right_shift": partial(_shift, "shift_right"),
     "where": Builder.select,
+    "first": lambda k, x, *checked: x,
 }
 
 

@@ -114,7 +114,7 @@ class Symbolic:
         )
 
 
-Size: TypeAlias = "int | Symbolic"
+Size: TypeAlias = int | Symbolic
 Shape: TypeAlias = tuple[Size, ...]
 Monomial: TypeAlias = tuple[Symbolic, ...]
 Term: TypeAlias = tuple[Monomial, int]
@@ -127,7 +127,7 @@ class Variable(Symbolic):
 
     def __init__(self, name: str, low: int, last: Size) -> None:
         self.name, self.last = name, last
-        self.key = f"{name!r}[{low}:{key(last)}]"
+        self.key = f"{type(self).__name__}{name!r}[{low}:{key(last)}]"
         self.low, self.high, self.depth = low, max(low, bounds(last)[1]), _depth(last) + 1
         self.variables = frozenset((self,))
 

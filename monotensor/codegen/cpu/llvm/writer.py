@@ -118,6 +118,9 @@ class Function:
     def select(self, condition: Operand, a: Operand, b: Operand) -> Operand:
         return self.let(a.type, f"select {condition}, {a}, {b}")
 
+    def least(self, a: Operand, b: Operand) -> Operand:
+        return self.select(a < b, a, b)
+
     # Memory
 
     def stack(self, kind: str, count: int = 1, align: int = 16) -> Operand:

@@ -1,0 +1,178 @@
+"""The native thread pool, on POSIX threads.
+
+    int32 pool_run(word* ticket, int32 (*kernel)(void*, word, word), void* arguments, word tasks, word threads)
+
+A job's tasks are cut into one share for each thread, and each share into chunks. A thread takes the chunks of its own
+share first, which keeps the same data in the same cache from call to call, and then helps with the others. So a job
+never waits for a worker that is asleep, or that could not be started. Taking a chunk is what entitles a thread to
+read the job: the job cannot end, and so cannot be replaced, while a chunk is out.
+
+One call owns the pool at a time, from its first job to its end; any other runs on its own thread. The ticket starts
+as 0, and becomes DENIED or the address of the lock, which the call then clears. The lock holds the owner's process
+id, so after a fork it reads as free, and the workers, which are gone, are started again.
+"""
+
+from monotensor.codegen.cpu.llvm.float_mode import float_mode
+from monotensor.codegen.cpu.llvm.writer import NULL, Function, Module, Operand
+from monotensor.runtime.abi import POOL_RUN
+from monotensor.runtime.threads import MOST_THREADS
+
+DENIED = 1
+_CHUNKS = 8  # in a share: more evens out the threads' finishing times, and costs an atomic operation each
+_SPINS = 10_000  # pauses before a worker sleeps, about 0.2 ms: longer than most gaps between jobs
+_PATIENCE = 2_000  # pauses before the caller offers its core to the worker that it waits for
+_LINE = 16  # words between values that different threads write: two cache lines, since neighbours are fetched too
+
+_KERNEL, _ARGUMENTS, _TASKS, _SHARES, _PER_SHARE = range(5)
+_LOCK, _PROCESS, _STARTED = range(_LINE, _LINE + 3)
+_DONE, _STATUS = range(2 * _LINE, 2 * _LINE + 2)
+_MUTEX, _WAKE_UP = 3 * _LINE, 4 * _LINE
+_REMAINING, _ASLEEP = range(5 * _LINE, 5 * _LINE + 2)  # of share 0; the others follow, a line apart
+
+
+class _Memory:
+    """The pool's words, as one function sees them. Every access is sequentially consistent unless it says otherwise."""
+
+    def __init__(self, f: Function, base: Operand) -> None:
+        self.f, self.base, self.word = f, base, f.module.word
+        self.align = f"align {f.module.target.index_bits // 8}"
+
+    def at(self, field: int, share: Operand | None = None) -> Operand:
+        return self.f.at(self.base, field if share is None else share * _LINE + field)
+
+    def get(self, field: int, share: Operand | None = None) -> Operand:
+        return self.f.let(self.word, f"load atomic {self.word}, {self.at(field, share)} seq_cst, {self.align}")
+
+    def pointer(self, field: int) -> Operand:
+        return self.f.cast("inttoptr", self.get(field), "ptr")
+
+    def set(self, field: int, value: Operand | int, share: Operand | None = None, order: str = "release") -> None:
+        word = self.f.number(value) if isinstance(value, int) else self.f.cast("ptrtoint", value, self.word)
+        self.f.do(f"store atomic {word}, {self.at(field, share)} {order}, {self.align}")
+
+    def update(self, how: str, field: int, value: Operand) -> None:
+        self.f.let(self.word, f"atomicrmw {how} {self.at(field)}, {value} seq_cst")
+
+    def swap(self, field: int, old: Operand, new: Operand, share: Operand | None = None) -> Operand:
+        pair = self.f.let(f"{{{self.word}, i1}}", f"cmpxchg {self.at(field, share)}, {old}, {new} seq_cst seq_cst")
+        return self.f.let("i1", f"extractvalue {pair}, 1")
+
+    def posix(self, name: str, *fields: int | None) -> None:
+        self.f.call("i32", name, *[NULL if field is None else self.at(field) for field in fields])
+
+
+def _pause(f: Function) -> None:
+    if f.module.target.is_x86:
+        f.call("void", "llvm.x86.sse2.pause")
+
+
+def render_pool(module: Module, prefix: str = "") -> None:
+    base = module.data("pool", f"internal global [{(5 + MOST_THREADS) * _LINE} x {module.word}] zeroinitializer")
+    _drain(_Memory(module.function("pool.drain", "void", [module.word]), base))
+    _worker(_Memory(module.function("pool.worker", "ptr", ["ptr"]), base))
+    _claim(_Memory(module.function("pool.claim", module.word, []), base))
+    parameters = ["ptr", "ptr", "ptr", module.word, module.word]
+    _run(_Memory(module.function(prefix + POOL_RUN, "i32", parameters, exported=True), base))
+
+
+def _drain(pool: _Memory) -> None:
+    """Take chunks, starting with this thread's own share, until there are none."""
+    f, (me,) = pool.f, pool.f.arguments
+    shares = pool.get(_SHARES)
+    with f.loop(f.number(0), shares) as turn:
+        share, finished = (me + turn) % shares, f.array([f.number(0)])
+        with f.forever() as empty:
+            left = pool.get(_REMAINING, share)
+            f.leave_unless(left > 0, empty)
+            with f.when(pool.swap(_REMAINING, left, left - 1, share)):
+                per_share, tasks = pool.get(_PER_SHARE), pool.get(_TASKS)
+                chunk, chunks = (share + 1) * per_share - left, pool.get(_SHARES) * per_share
+                first, stop = tasks * chunk // chunks, tasks * (chunk + 1) // chunks
+                status = f.call("i32", pool.pointer(_KERNEL), pool.pointer(_ARGUMENTS), first, stop)
+                with f.when(status.differs(0)):
+                    pool.update("or", _STATUS, f.cast("zext", status, pool.word))
+                f.store(f.load(pool.word, finished) + 1, finished)
+        count = f.load(pool.word, finished)
+        with f.when(count > 0):
+            pool.update("add", _DONE, count)
+    f.ret()
+
+
+def _worker(pool: _Memory) -> None:
+    f = pool.f
+    me = f.cast("ptrtoint", f.arguments[0], pool.word)
+    with float_mode(f), f.forever():
+        again = f.label()
+        with f.loop(f.number(0), f.number(_SPINS)):
+            with f.when(pool.get(_REMAINING, me) > 0):
+                f.call("void", "pool.drain", me)
+                f.jump(again)
+            _pause(f)
+        # The worker raises its flag and then looks for work; the caller posts work and then looks at the flag.
+        pool.posix("pthread_mutex_lock", _MUTEX)
+        pool.set(_ASLEEP, 1, me, "seq_cst")
+        with f.forever() as awake:
+            f.leave_unless(pool.get(_ASLEEP, me).differs(0) & pool.get(_REMAINING, me).equals(0), awake)
+            pool.posix("pthread_cond_wait", _WAKE_UP, _MUTEX)
+        pool.set(_ASLEEP, 0, me)
+        pool.posix("pthread_mutex_unlock", _MUTEX)
+        f.begin(again)
+    f.ret(NULL)
+
+
+def _claim(pool: _Memory) -> None:
+    """The ticket of a call that asks for the pool."""
+    f = pool.f
+    process, owner = f.cast("zext", f.call("i32", "getpid"), pool.word), pool.get(_LOCK)
+    with f.when(owner.equals(process)):
+        f.ret(f.number(DENIED))
+    with f.when(pool.swap(_LOCK, owner, process).equals(0)):
+        f.ret(f.number(DENIED))
+    with f.when(pool.get(_PROCESS).differs(process)):
+        with f.loop(f.number(0), f.number(MOST_THREADS)) as share:
+            pool.set(_REMAINING, 0, share)
+            pool.set(_ASLEEP, 0, share)
+        pool.posix("pthread_mutex_init", _MUTEX, None)
+        pool.posix("pthread_cond_init", _WAKE_UP, None)
+        pool.set(_STARTED, 1)
+        pool.set(_PROCESS, process)
+    f.ret(f.cast("ptrtoint", pool.at(_LOCK), pool.word))
+
+
+def _run(pool: _Memory) -> None:
+    f, (ticket, kernel, arguments, tasks, threads) = pool.f, pool.f.arguments
+    with f.when(f.load(pool.word, ticket).equals(0)):
+        f.store(f.call(pool.word, "pool.claim"), ticket)
+    with f.when(f.load(pool.word, ticket).equals(DENIED)):
+        f.ret(f.call("i32", kernel, arguments, f.number(0), tasks))
+
+    with f.loop(pool.get(_STARTED), threads) as share:
+        thread, worker = f.stack(pool.word), Operand("ptr", "@pool.worker")
+        with f.when(f.call("i32", "pthread_create", thread, NULL, worker, f.cast("inttoptr", share, "ptr")).equals(0)):
+            f.call("i32", "pthread_detach", f.load(pool.word, thread))
+        pool.set(_STARTED, share + 1)
+
+    per_share = f.least((tasks + threads - 1) // threads, f.number(_CHUNKS))
+    job = {_KERNEL: kernel, _ARGUMENTS: arguments, _TASKS: tasks, _SHARES: threads, _PER_SHARE: per_share}
+    for field, value in (job | {_DONE: f.number(0), _STATUS: f.number(0)}).items():
+        pool.set(field, value)
+    with f.loop(f.number(0), threads) as share:
+        pool.set(_REMAINING, per_share, share)
+    f.do("fence seq_cst")
+    sleepers = f.array([f.number(0)])
+    with f.loop(f.number(1), threads) as share:
+        f.store(f.load(pool.word, sleepers) | pool.get(_ASLEEP, share), sleepers)
+    with f.when(f.load(pool.word, sleepers).differs(0)):
+        pool.posix("pthread_mutex_lock", _MUTEX)
+        with f.loop(f.number(1), threads) as share:
+            pool.set(_ASLEEP, 0, share)
+        pool.posix("pthread_cond_broadcast", _WAKE_UP)
+        pool.posix("pthread_mutex_unlock", _MUTEX)
+
+    f.call("void", "pool.drain", f.number(0))
+    with f.forever():
+        with f.loop(f.number(0), f.number(_PATIENCE)):
+            with f.when(pool.get(_DONE).equals(threads * per_share)):
+                f.ret(f.cast("trunc", pool.get(_STATUS), "i32"))
+            _pause(f)
+        f.call("i32", "sched_yield")

@@ -1,0 +1,35 @@
+"""The CPU schedules: each turns one kind of kernel into loop IR, with numbers from the target."""
+
+from dataclasses import dataclass
+
+from monotensor.codegen.cpu.schedules.attention import schedule_attention
+from monotensor.codegen.cpu.schedules.maps import schedule_map
+from monotensor.codegen.cpu.schedules.product import schedule_product
+from monotensor.codegen.cpu.schedules.reading import Reader
+from monotensor.codegen.cpu.schedules.reductions import schedule_reduce
+from monotensor.codegen.kernels.kinds import Attention, Kernel, Product, Reduce
+from monotensor.codegen.loops.builder import Builder
+from monotensor.codegen.loops.ir import Procedure
+from monotensor.codegen.target import Target
+from monotensor.tensors.symbolic import Size
+
+
+@dataclass(frozen=True, eq=False)
+class Scheduled:
+    procedure: Procedure
+    cycles: Size  # a rough count for all tasks, which decides how many threads are worth waking
+
+
+def schedule(kernel: Kernel, target: Target) -> Scheduled:
+    k = Builder(target)
+    reader = Reader(k, kernel)
+    match kernel:
+        case Product():
+            cycles = schedule_product(k, reader, kernel)
+        case Attention():
+            cycles = schedule_attention(k, reader, kernel)
+        case Reduce():
+            cycles = schedule_reduce(k, reader, kernel)
+        case _:
+            cycles = schedule_map(k, reader, kernel)
+    return Scheduled(k.finish(), cycles)

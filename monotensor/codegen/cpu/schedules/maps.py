@@ -1,0 +1,83 @@
+"""The schedule of independent elements: vectors along the last axis, with tiles where an operand is transposed."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+from monotensor.codegen.cpu.schedules.reading import Reader
+from monotensor.codegen.cpu.schedules.strips import Strip, strips, task_grid, transpose
+from monotensor.codegen.kernels.formula import Element, Expr, walk
+from monotensor.codegen.kernels.kinds import Kernel
+from monotensor.codegen.kernels.views import Axis, axis, extents, has_stride
+from monotensor.codegen.loops.builder import Builder, Value
+from monotensor.tensors.symbolic import Size, at_most, ceil_div, maximum, minimum, product, same
+
+TASK_ELEMENTS = 4096  # enough to hide the cost of finding a task's place, and few enough to share evenly
+_TILE_COLUMNS = 256  # of a transposing task: the lines that it half reads are still in cache for the next one
+
+
+def vector_axis(axes: Sequence[Axis]) -> tuple[Sequence[Axis], Axis]:
+    return (axes[:-1], axes[-1]) if axes else ((), axis("i0", 1))
+
+
+@contextmanager
+def row_tasks(
+    k: Builder, axes: Sequence[Axis], length: Size, parts: Size = 1
+) -> Iterator[tuple[dict[Axis, Size], Size]]:
+    """A loop over every point of the axes and every part of its row, in which short rows share a task."""
+    outer, rows = vector_axis(axes)
+    together = maximum(TASK_ELEMENTS // maximum(length, 1), 1)
+    together = rows.extent if isinstance(rows.extent, int) and at_most(rows.extent, together) else together
+    with task_grid(k, (*extents(outer), ceil_div(rows.extent, together), parts)) as (*index, block, part):
+        count = together if same(rows.extent % together, 0) else minimum(together, rows.extent - block * together)
+        with k.loop(count) as row:
+            at = block * together + row
+            at = at if isinstance(at, int) else k.bind(k.size(at), rows.extent)
+            yield dict(zip(outer, index, strict=True)) | {rows: at}, part
+
+
+def schedule_map(k: Builder, reader: Reader, kernel: Kernel) -> Size:
+    outer, last = vector_axis(kernel.axes)
+    across, transposed = _transposed_operands(kernel, reader.lanes)
+    if across is not None:
+        _tiled(k, reader, [each for each in outer if each is not across], across, last, transposed)
+    else:
+        with row_tasks(k, outer, last.extent, ceil_div(last.extent, TASK_ELEMENTS)) as (place, part):
+            for strip in strips(k, last.extent, reader.widest(last), reader.lanes, part, TASK_ELEMENTS):
+                reader.at(place, last, strip).store()
+    return product(extents(outer)) * ceil_div(last.extent, reader.lanes) * (reader.cost + 4 * len(transposed))
+
+
+def _transposed_operands(kernel: Kernel, lanes: int) -> tuple[Axis | None, list[Expr]]:
+    """The operands that jump along the last axis but are contiguous along another one, and that axis."""
+    outer, last = vector_axis(kernel.axes)
+    loads = [expr for expr in walk(kernel.value) if isinstance(expr, Element) and not expr.parts]
+    jumping = [load for load in loads if not has_stride(load.offset, last, 0, 1)]
+    for across in reversed(outer):
+        found: list[Expr] = [load for load in jumping if has_stride(load.offset, across, 1)]
+        if found and 1 < lanes <= 16 and not any(at_most(each.extent, lanes // 4) for each in (across, last)):
+            return across, found
+    return None, []
+
+
+def _tiled(k: Builder, reader: Reader, outer: list[Axis], across: Axis, last: Axis, operands: list[Expr]) -> None:
+    """Turn squares of those operands in registers, then go along their rows as usual."""
+    lanes = reader.lanes
+    squares = {operand: k.scratch(operand.dtype, lanes * lanes) for operand in operands}
+    grid = (*extents(outer), ceil_div(last.extent, _TILE_COLUMNS), ceil_div(across.extent, lanes))
+    with task_grid(k, grid) as (*index, part, block):
+        place = dict(zip(outer, index, strict=True))
+        rows = lanes if same(across.extent % lanes, 0) else minimum(lanes, across.extent - block * lanes)
+        down = Strip(block * lanes, lanes, k.first_lanes(rows, lanes))
+        for strip in strips(k, last.extent, lanes, lanes, part, _TILE_COLUMNS):
+
+            def column(operand: Expr, number: int, strip: Strip = strip) -> Value:
+                inside = strip.mask is None and number < strip.lanes
+                at = strip.start + number if inside else minimum(strip.start + number, last.last)
+                return reader.at(place | {last: at}, across, down).value(operand)
+
+            for operand, square in squares.items():
+                transpose(k, lanes, partial(column, operand), lambda n, row, to=square: k.store(to, n * lanes, row))  # type: ignore[misc]
+            with k.loop(rows) as row:
+                known = {operand: k.load(square, row * lanes, strip.lanes) for operand, square in squares.items()}
+                reader.at(place | {across: down.start + row}, last, strip, known).store()

@@ -1,0 +1,143 @@
+"""Evaluates a kernel's formulas at a point of its axes, as loop IR. These are every schedule's loads and epilogue."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+from monotensor.codegen.arithmetic import lower
+from monotensor.codegen.cpu.schedules.strips import Strip
+from monotensor.codegen.kernels.assemble import divisors
+from monotensor.codegen.kernels.formula import Apply, Element, Expr, Literal, Lookup, Position, cost, offsets, walk
+from monotensor.codegen.kernels.kinds import Kernel
+from monotensor.codegen.kernels.views import Axis
+from monotensor.codegen.loops.builder import Builder, Value
+from monotensor.runtime.status import INDEX_OUT_OF_RANGE
+from monotensor.tensors.dtypes import int64, uint64
+from monotensor.tensors.symbolic import Size, Variable, linear, substitute, variables
+
+_HEAVY = 60  # cycles a vector, from which a formula keeps the processor busy without several vectors in flight
+_LONGEST_SKIP = 4  # up to this stride, loading everything and picking lanes beats a gather
+
+
+class Reader:
+    """A kernel's buffers inside a procedure."""
+
+    def __init__(self, k: Builder, kernel: Kernel) -> None:
+        self.k, self.kernel = k, kernel
+        self.buffers = [k.buffer(dtype) for dtype in kernel.buffers]
+        exprs = [expr for expr in walk(kernel.value) if expr.axes or expr is kernel.value]
+        self.cost = cost(exprs) + 1  # of one stored vector
+        self.lanes = min(
+            k.target.lanes(expr.dtype) for expr in exprs if isinstance(expr, Element | Apply) or expr is kernel.value
+        )
+
+    def widest(self, along: Axis, vectors: int = 4) -> int:
+        """The lanes of a strip along an axis: several vectors to hide latency, but few enough to stay contiguous."""
+        lanes = self.lanes * (1 if self.cost > _HEAVY else vectors)
+        for divisor in divisors([self.kernel.store, *offsets(self.kernel.value)], along):
+            if isinstance(divisor, int) and divisor % 4 == 0:
+                lanes = math.gcd(lanes, divisor)
+        return lanes
+
+    def at(
+        self,
+        place: Mapping[Axis, Size],
+        along: Axis | None = None,
+        strip: Strip | None = None,
+        known: Mapping[Expr, Value] | None = None,
+    ) -> Point:
+        """One point, or a strip of them along an axis. `known` holds what the schedule has computed itself."""
+        return Point(self, place, along, strip or Strip(0, 1), known or {})
+
+
+class Point:
+    def __init__(
+        self, reader: Reader, place: Mapping[Axis, Size], along: Axis | None, strip: Strip, known: Mapping[Expr, Value]
+    ) -> None:
+        self._reader, self._k, self._strip = reader, reader.k, strip
+        self._values = dict(known)
+        self._place: dict[Variable, Size] = {axis: at for axis, at in place.items()}
+        self._lane: Variable | None = None
+        self._scattered: set[Variable] = set()  # the looked-up indices that differ from lane to lane
+        if strip.lanes > 1:
+            self._lane = self._k.bind(self._k.constant(range(strip.lanes), self._k.target.index_dtype), strip.lanes)
+        if along is not None:
+            self._place[along] = strip.start + (0 if self._lane is None else self._lane)
+
+    def value(self, expr: Expr) -> Value:
+        """A vector, or a scalar if the value is the same in every lane."""
+        if expr not in self._values:
+            self._values[expr] = self._evaluate(expr, [self.value(part) for part in expr.parts])
+        return self._values[expr]
+
+    def vector(self, expr: Expr) -> Value:
+        return self._k.splat(self.value(expr), self._strip.lanes)
+
+    def _evaluate(self, expr: Expr, parts: list[Value]) -> Value:
+        match expr:
+            case Literal(dtype, value):
+                return self._k.constant(value, dtype)
+            case Position(dtype, offset):
+                return self._k.size(self.offset(offset)).convert(dtype)
+            case Element(_, offset, buffer):
+                return self.load(buffer, offset)
+            case Lookup(_, variable):
+                index = self._checked(parts[0], variable.extent)
+                self._place[variable] = bound = self._k.bind(index, variable.extent)
+                self._scattered |= {bound} if index.lanes > 1 else set()
+                return index
+            case Apply(dtype, name):
+                return lower(self._k, name, dtype, *parts)
+        raise AssertionError(f"the schedule has not provided {expr}")
+
+    def _checked(self, index: Value, count: Size) -> Value:
+        """An index in range. One that is not fails the call, and reads element 0 in the meantime."""
+        k, size = self._k, self._k.size(count).convert(int64)
+        wide = index.convert(int64)
+        wide = k.select(wide < 0, wide + size, wide) if index.dtype.kind == "i" else wide
+        outside = wide.bitcast(uint64) >= size.bitcast(uint64)
+        with k.when(k.any(outside if self._strip.mask is None or index.lanes == 1 else outside & self._strip.mask)):
+            k.fail(INDEX_OUT_OF_RANGE)
+        return k.select(outside, 0, wide)
+
+    def offset(self, offset: Size) -> Size:
+        return substitute(offset, self._place)
+
+    def _strided(self, offset: Size) -> tuple[int | None, Size]:
+        """The step from lane to lane and the first lane's offset, or None and every lane's."""
+        if not self._scattered.isdisjoint(variables(offset)):
+            return None, offset
+        match (0, offset) if self._lane is None else linear(offset, self._lane):
+            case (int(step), first):
+                return step, first
+        return None, offset
+
+    def load(self, number: int, at: Size) -> Value:
+        k, buffer, offset = self._k, self._reader.buffers[number], self.offset(at)
+        lanes, mask = self._strip.lanes, self._strip.mask
+        step, first = self._strided(offset)
+        if step in (0, 1):
+            return k.load(buffer, first, lanes, mask) if step else k.load(buffer, first)
+        if step is not None and abs(step) <= _LONGEST_SKIP and mask is None:
+            # Whole vectors from the first lane's element to the last one's; the final one overlaps, to end there.
+            span = abs(step) * (lanes - 1) + 1
+            lowest = first if step > 0 else first - span + 1
+            wanted = [abs(step) * (lane if step > 0 else lanes - 1 - lane) for lane in range(lanes)]
+            result = None
+            for start in [*range(0, span - lanes, lanes), span - lanes]:
+                piece = k.load(buffer, lowest + start, lanes)
+                picks = [lanes + at - start if 0 <= at - start < lanes else lane for lane, at in enumerate(wanted)]
+                result = k.shuffle(piece if result is None else result, piece, picks)
+            assert result is not None
+            return result
+        return k.load(buffer, k.splat(k.size(offset), lanes), lanes, mask)
+
+    def store(self, value: Value | None = None) -> None:
+        """Write the kernel's value, or another one, to where this point's result belongs."""
+        k, kernel, lanes = self._k, self._reader.kernel, self._strip.lanes
+        value = k.splat(self.value(kernel.value) if value is None else value, lanes)
+        offset = self.offset(kernel.store)
+        step, first = self._strided(offset)
+        at = first if step == 1 or lanes == 1 else k.splat(k.size(offset), lanes)
+        k.store(self._reader.buffers[0], at, value, self._strip.mask)

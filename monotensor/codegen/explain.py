@@ -1,0 +1,58 @@
+"""A program in words, at any stage of the compiler."""
+
+from collections import Counter
+from typing import Literal, TypeAlias, get_args
+
+from monotensor.codegen.cpu.llvm.entry import render_program
+from monotensor.codegen.cpu.llvm.toolchain import assembly
+from monotensor.codegen.cpu.schedules import schedule
+from monotensor.codegen.plan import EntryPlan, Launch, Plan
+from monotensor.codegen.target import Target
+from monotensor.tensors.backend import Backend
+from monotensor.tensors.ops import View
+from monotensor.tensors.symbolic import LARGEST_SIZE
+
+Stage: TypeAlias = Literal["plan", "graph", "kernels", "loops", "llvm", "assembly"]
+
+
+def summary(launch: Launch) -> str:
+    """A launch's kind, its result, and the operations that it does."""
+    counts = Counter(x.op.name for x in launch.fused if not isinstance(x.op, View) and x.op is not Backend.full)
+    work = ", ".join(name if count == 1 else f"{name} ×{count}" for name, count in counts.items())
+    return f"{type(launch.kernel).__name__} {launch.target.type}: {work or launch.target.op}"
+
+
+def signature_of(plan: EntryPlan) -> str:
+    inputs = ", ".join(f"{name}: {node.type}" for name, node in zip(plan.entry.inputs, plan.inputs, strict=True))
+    return f"{plan.entry.name}({inputs}) -> {', '.join(node.type for node in plan.outputs) or 'nothing'}"
+
+
+def _entry(plan: EntryPlan, numbers: dict[str, int]) -> list[str]:
+    bounded = [size for size in plan.entry.sizes if (size.low, size.high) != (0, LARGEST_SIZE)]
+    lines = [signature_of(plan), *[f"  needs {size.low} <= {size} <= {size.high}" for size in bounded]]
+    lines += [f"  needs {guard}" for guard in plan.entry.guards]
+    lines.append(f"  {len(plan.launches)} launches, {len(plan.slots)} workspace slots")
+    for launch in plan.launches:
+        lines.append(f"  kernel{numbers[launch.kernel.key]}  {summary(launch)}")
+        lines.append(f"      stored because {launch.reason}")
+    return lines
+
+
+def explain(plan: Plan, target: Target, stage: Stage) -> str:
+    kernels = {launch.kernel.key: launch.kernel for entry in plan.entries for launch in entry.launches}
+    match stage:
+        case "plan":
+            numbers = {key: number for number, key in enumerate(kernels)}
+            head = f"{len(kernels)} kernels for {target.name} ({target.cpu}), {plan.weight_bytes:,} bytes of weights"
+            return "\n".join([head, *[line for entry in plan.entries for line in _entry(entry, numbers)]])
+        case "graph":
+            return "\n\n".join(f"{entry.name}:\n{graph}" for entry, graph in plan.source)
+        case "kernels":
+            return "\n\n".join(f"kernel{i} = {kernel.describe()}" for i, kernel in enumerate(kernels.values()))
+        case "loops":
+            return "\n\n".join(f"kernel{i} = {schedule(x, target).procedure}" for i, x in enumerate(kernels.values()))
+        case "llvm":
+            return render_program(plan, target)
+        case "assembly":
+            return assembly(render_program(plan, target), target)
+    raise ValueError(f"there is no stage called {stage!r}; choose from {', '.join(get_args(Stage))}")

@@ -1,0 +1,75 @@
+"""The kinds of kernel. Each writes `value` to buffer 0 at offset `store`, for every point of its axes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from functools import cached_property
+
+from monotensor.codegen.kernels.formula import Expr, describe
+from monotensor.codegen.kernels.views import Axis
+from monotensor.tensors.dtypes import DType
+from monotensor.tensors.symbolic import Size, key
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    buffers: tuple[DType, ...]
+    value: Expr
+    store: Size
+    axes: tuple[Axis, ...]
+
+    @property
+    def exprs(self) -> dict[str, Expr]:
+        return {field.name: x for field in fields(self) if isinstance(x := getattr(self, field.name), Expr)}
+
+    def describe(self, show: Callable[[Size], str] = str) -> str:
+        others = [(field.name, getattr(self, field.name)) for field in fields(self)[4:]]
+        axes = [*self.axes, *[value for _, value in others if isinstance(value, Axis)]]
+        flags = [name for name, value in others if value is True]
+        head = ", ".join([*[f"{axis} < {show(axis.extent)}" for axis in axes], *flags])
+        body = [*describe(self.exprs, show), f"b0[{show(self.store)}] = value"]
+        return "\n  ".join([f"{type(self).__name__}({head}):", *body])
+
+    @cached_property
+    def key(self) -> str:
+        """Equal for kernels that compile to the same code."""
+        return self.describe(key)
+
+
+@dataclass(frozen=True, eq=False)
+class Map(Kernel):
+    """Independent elements."""
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Kernel):
+    """`value` holds folds along `inner`. If `store` depends on `inner` too, a whole row is written, as in softmax."""
+
+    inner: Axis
+
+
+@dataclass(frozen=True, eq=False)
+class Product(Kernel):
+    """The sum of `left * right` along `depth`, with `value` as its epilogue. `axes` are the batch."""
+
+    row: Axis
+    column: Axis
+    depth: Axis
+    left: Expr
+    right: Expr
+    packed: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Attention(Kernel):
+    """Attention, with `value` as its epilogue over `query` and `channel`. `axes` are the batch and the heads."""
+
+    query: Axis
+    channel: Axis
+    key_axis: Axis
+    width: Axis
+    q: Expr
+    k: Expr
+    v: Expr
+    bias: Expr
+    length: Expr
+    causal: bool

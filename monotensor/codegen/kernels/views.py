@@ -1,0 +1,117 @@
+"""Views as index maps, and the packed layout of a product's right operand, which is one more view."""
+
+from collections.abc import Sequence
+from typing import Any, final
+
+from monotensor.tensors.backend import Backend
+from monotensor.tensors.functions.shapes import concat
+from monotensor.tensors.graph import Node
+from monotensor.tensors.layout import flatten
+from monotensor.tensors.ops import AnyOp, Op, Type, View
+from monotensor.tensors.symbolic import Shape, Size, Variable, ceil_div, linear, same
+from monotensor.tensors.tensor import AnyTensor
+
+PANEL = 64  # columns: a whole number of register tiles on every target
+_LINE = 16  # a narrower matrix is padded only to this, which keeps its rows aligned
+
+
+@final
+class Axis(Variable):
+    """A coordinate that runs over `range(extent)`."""
+
+    __slots__ = ()
+
+    @property
+    def extent(self) -> Size:
+        return self.last + 1
+
+    @property
+    def coordinate(self) -> Size:
+        """The axis itself, or 0 if that is its only value."""
+        return 0 if same(self.last, 0) else self
+
+
+def axis(name: str, extent: Size) -> Axis:
+    return Axis(name, 0, extent - 1)
+
+
+def axes_over(shape: Sequence[Size], prefix: str = "a") -> tuple[Axis, ...]:
+    return tuple(axis(f"{prefix}{number}", size) for number, size in enumerate(shape))
+
+
+def coordinates(axes: Sequence[Axis]) -> Shape:
+    return tuple(each.coordinate for each in axes)
+
+
+def extents(axes: Sequence[Axis]) -> Shape:
+    return tuple(each.extent for each in axes)
+
+
+def stride(offset: Size, along: Variable) -> Size | None:
+    """How far an offset moves for each step along an axis, or None if that varies."""
+    parts = linear(offset, along)
+    return None if parts is None else parts[0]
+
+
+def has_stride(offset: Size, along: Variable, *wanted: int) -> bool:
+    found = stride(offset, along)
+    return isinstance(found, int) and found in wanted
+
+
+def source_index(view: Node, index: Shape) -> Shape:
+    assert isinstance(view.op, View)
+    return view.op.source(index, view.shape, view.operands[0].shape, **view.attributes)
+
+
+def viewed(node: Node) -> Node:
+    """The node behind any chain of views."""
+    while isinstance(node.op, View):
+        (node,) = node.operands
+    return node
+
+
+_LONGEST_INDEX = 2000  # characters of an index's key: reshapes of permutes nest divisions, and double it each time
+
+
+def is_tangled(index: Shape) -> bool:
+    return sum(len(at.key) for at in index if not isinstance(at, int)) > _LONGEST_INDEX
+
+
+def offset_behind(node: Node, index: Shape) -> Size | None:
+    """Where an element lies in `viewed(node)`, unless that is too tangled to be of use."""
+    while isinstance(node.op, View):
+        node, index = node.operands[0], source_index(node, index)
+        if is_tangled(index):
+            return None
+    return flatten(index, node.shape)
+
+
+def stride_of(node: Node, along: int) -> Size:
+    """The stride in memory of one of a node's axes, or -1 if it has none."""
+    axes = axes_over(node.shape)
+    offset = offset_behind(node, coordinates(axes))
+    found = None if offset is None else stride(offset, axes[along])
+    return -1 if found is None else found
+
+
+def _packed(op: AnyOp, /, matrix: AnyTensor) -> Type:
+    *batch, depth, columns = matrix.shape
+    width = min(PANEL, int(ceil_div(columns, _LINE)) * _LINE) if isinstance(columns, int) else PANEL
+    return Type((*batch, ceil_div(columns, width), depth, width), matrix.dtype)
+
+
+def _pack(backend: Backend, matrix: AnyTensor) -> AnyTensor:
+    *batch, panels, depth, width = PACK.infer(matrix).shape
+    if not same(missing := panels * width - matrix.shape[-1], 0):
+        matrix = concat([matrix, backend.full(shape=(*batch, depth, missing), value=0, dtype=matrix.dtype)], axis=-1)
+    return matrix.reshape(*batch, depth, panels, width).swapaxes(-2, -3)
+
+
+def packed_index(index: Shape, result: Shape, packed: Shape, **_: Any) -> Shape:
+    *batch, row, column = index
+    return (*batch, column // packed[-1], row, column % packed[-1])
+
+
+# (..., depth, columns) -> (..., panels, depth, width): each panel is contiguous. Kernels never read the padding.
+PACK = Op(_packed, _pack).named("pack")
+UNPACK: View[...] = View(lambda op, packed, *, shape: Type(shape, packed.dtype), packed_index).named("unpack")

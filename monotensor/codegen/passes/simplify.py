@@ -1,0 +1,85 @@
+"""Replaces composed operations by their definitions, and removes the cases that schedules need not know of."""
+
+from monotensor.codegen.passes.rewrite import Rewriter, rewrite
+from monotensor.tensors.backend import Backend
+from monotensor.tensors.dtypes import Float, kind_of
+from monotensor.tensors.graph import INPUT, Graph, Node
+from monotensor.tensors.ops import Reduction, View
+from monotensor.tensors.symbolic import product, same
+from monotensor.tensors.tensor import AnyTensor
+
+WIDEST_HEAD = 512  # the attention kernel keeps a few vectors of queries and of results on the stack
+
+
+def simplify(graph: Graph, evaluator: Backend) -> Graph:
+    return rewrite(graph, evaluator, _rule)
+
+
+def _rule(t: Rewriter, node: Node) -> AnyTensor | None:
+    op = node.op
+    if op not in (INPUT, Backend.full) and same(product(node.shape), 0):
+        return t.full(shape=node.shape, value=0, dtype=node.dtype)
+    if op.definition is not None:
+        return None if _has_kernel(node) else op.definition(t, *t.operands(node), **node.attributes)
+    if isinstance(op, View):
+        return _view(t, node)
+    if isinstance(op, Reduction):
+        return _reduction(t, node, op)
+    if op is Backend.concat:
+        parts = [x for x in t.operands(node) if not same(x.size, 0)]
+        return (
+            parts[0]
+            if len(parts) == 1
+            else t.concat(*parts, **node.attributes)
+            if len(parts) < len(node.operands)
+            else None
+        )
+    if op is Backend.matmul and same(node.operands[0].shape[-1], 0):
+        return t.full(shape=node.shape, value=0, dtype=node.dtype)
+    if op is Backend.matmul and same(node.shape[-1], 1) and kind_of(node.dtype) is Float:
+        a, b = t.operands(node)  # one column would fill one lane of a tile: these are dot products
+        return (a * b.mT).sum(-1, keepdims=True)
+    return None
+
+
+def _has_kernel(node: Node) -> bool:
+    if node.op is not Backend.attention:
+        return False
+    q, k, v, _, length = node.operands
+    # The kernel has a query in each lane. One query over all keys is better done as products: its scores are one row.
+    alone = same(q.shape[-2], 1) and length.op is Backend.full and same(length.attributes["value"], k.shape[-2])
+    widths = (q.shape[-1], v.shape[-1])
+    return not alone and not same(k.shape[-2], 0) and all(isinstance(n, int) and 0 < n <= WIDEST_HEAD for n in widths)
+
+
+def _view(t: Rewriter, node: Node) -> AnyTensor | None:
+    (operand,) = node.operands
+    if operand.op is Backend.full:
+        return t.full(shape=node.shape, value=operand.attributes["value"], dtype=node.dtype)
+    if node.op is Backend.permute:
+        axes = node.attributes["axes"]
+        if axes == tuple(sorted(axes)):
+            return t.tensor(operand)
+        if operand.op is Backend.permute:
+            return t.operands(operand)[0].permute([operand.attributes["axes"][axis] for axis in axes])
+    elif node.op in (Backend.reshape, Backend.broadcast_to):
+        if same(node.shape, operand.shape):
+            return t.tensor(operand)
+        if operand.op is node.op:
+            return t.apply(node.op, *t.operands(operand), shape=node.shape)
+    return None
+
+
+def _reduction(t: Rewriter, node: Node, op: Reduction[...]) -> AnyTensor | None:
+    """Leave one run of neighbouring axes to each reduction, so that it is one loop with one stride."""
+    (x,), axes = t.operands(node), node.attributes["axes"]
+    if any(same(x.shape[axis], 0) for axis in axes):
+        return t.full(shape=node.shape, value=op.identity(node.dtype), dtype=node.dtype)
+    real = [axis for axis in axes if not same(x.shape[axis], 1)]
+    if not real:
+        return x
+    gaps = [axis for axis in range(real[0], real[-1]) if axis not in axes and not same(x.shape[axis], 1)]
+    if not gaps:
+        return None
+    inner = t.apply(op, x, axes=tuple(axis for axis in real if axis > gaps[-1]))
+    return t.apply(op, inner, axes=tuple(axis for axis in real if axis < gaps[-1]))

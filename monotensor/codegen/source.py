@@ -1,0 +1,41 @@
+"""What a program is made from: traced entry points that share one graph, and so their weights."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+from monotensor.runtime.trees import Tree
+from monotensor.tensors.graph import Graph
+from monotensor.tensors.guards import Guard
+from monotensor.tensors.symbolic import Dim
+
+
+@dataclass(frozen=True, eq=False)
+class EntryPoint:
+    """One function. Its graph takes the inputs and then the state in `reads`, and gives results and then `writes`."""
+
+    name: str
+    parameters: dict[str, Tree]
+    returns: Tree
+    inputs: tuple[str, ...]  # the name of each tensor in the parameters
+    outputs: int
+    sizes: tuple[Dim, ...]
+    guards: tuple[Guard, ...]
+    reads: tuple[str, ...]
+    writes: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    graph: Graph  # the inputs and outputs of every entry point, one after another
+    entries: tuple[EntryPoint, ...]
+    state: dict[str, NDArray[Any]]  # what a session holds at first
+
+    def __iter__(self) -> Iterator[tuple[EntryPoint, Graph]]:
+        inputs, outputs = self.graph.inputs, self.graph.outputs
+        for entry in self.entries:
+            taken, given = len(entry.inputs) + len(entry.reads), entry.outputs + len(entry.writes)
+            yield entry, Graph(inputs[:taken], outputs[:given])
+            inputs, outputs = inputs[taken:], outputs[given:]

@@ -1,0 +1,100 @@
+"""A program that is loaded into this process: its code, its weights, and the ways into them."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
+from numpy.typing import NDArray
+
+from . import abi, status
+from .errors import BackendError, FormatError, ShapeError
+from .memory import allocate
+from .signature import Manifest
+
+Builtin: TypeAlias = Callable[[tuple[Any, ...], tuple[Any, ...] | None], Any]
+
+_METH_FASTCALL = 0x80
+_NEW_FROM_DESCR = 94  # its place in NumPy's table of C functions, which is part of NumPy's ABI
+_POINTER, _OBJECT = ctypes.c_void_p, ctypes.py_object
+_NAME = ctypes.create_string_buffer(b"call")
+
+
+def _python(name: str, result: Any, *parameters: Any) -> Any:
+    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
+
+
+@cache
+def _interpreter() -> dict[str, int]:
+    """The words of a context that are the same for the whole process."""
+    if object.__basicsize__ != 2 * ctypes.sizeof(_POINTER):
+        raise BackendError("compiled programs need the standard build of CPython, not a free-threaded or tracing one")
+    table = _python("PyCapsule_GetPointer", ctypes.POINTER(_POINTER), _OBJECT, _POINTER)(
+        _multiarray_umath._ARRAY_API, None
+    )
+    words = {name: ctypes.cast(ctypes.pythonapi[name], _POINTER).value or 0 for name in abi.PYTHON_API}
+    words |= {name: id(np.dtype(name)) for name in abi.DTYPES}
+    return words | {"None": id(None), "ndarray": id(np.ndarray), "PyArray_NewFromDescr": table[_NEW_FROM_DESCR]}
+
+
+class Program:
+    """Code and weights, which every session shares. `address` finds a symbol, and keeps the code loaded."""
+
+    def __init__(
+        self, manifest: Manifest, address: Callable[[str], int], weights: NDArray[np.uint8], pool_run: int, threads: int
+    ) -> None:
+        if manifest["format"] > abi.FORMAT_VERSION:
+            raise FormatError(
+                f"this program has format {manifest['format']}, but {abi.FORMAT_VERSION} is the newest known"
+            )
+        self.manifest, self.weights, self._address = manifest, weights, address
+        self.pool = np.array([pool_run, threads], np.uintp)
+
+    def address(self, role: str, entry: int) -> int:
+        return self._address(abi.symbol("", role, entry))
+
+    def measure(self, entry: int, sizes: dict[str, int]) -> tuple[int, list[tuple[int, ...]]]:
+        """The workspace's bytes and the outputs' shapes for some sizes, which must meet the guards."""
+        signature = self.manifest["entries"][entry]
+        given = np.array([sizes[name] for name in signature["sizes"]], np.intp)
+        result = np.zeros(1 + sum(len(output["shape"]) for output in signature["outputs"]), np.intp)
+        measure = ctypes.CFUNCTYPE(ctypes.c_int32, _POINTER, _POINTER)(self.address("measure", entry))
+        code = measure(given.ctypes.data, result.ctypes.data)
+        shown = ", ".join(f"{name} = {size}" for name, size in sizes.items()) or "its shapes"
+        if code == status.TOO_LARGE:
+            raise MemoryError(f"{signature['name']} needs more memory than can be addressed, with {shown}")
+        if code != status.OK:
+            raise ShapeError(f"{signature['name']} needs {signature['guards'][code - status.FIRST_GUARD]}, but {shown}")
+        numbers = iter(result.tolist())
+        return next(numbers), [tuple(next(numbers) for _ in output["shape"]) for output in signature["outputs"]]
+
+    def reset(self, state: NDArray[np.uint8]) -> None:
+        start, size = self.manifest["initial_offset"], self.manifest["initial_bytes"]
+        state[:size], state[size:] = self.weights[start : start + size], 0
+
+
+class Lane:
+    """What one call at a time needs for itself: a workspace, and a builtin for each entry point that uses it."""
+
+    def __init__(self, program: Program, state: NDArray[np.uint8]) -> None:
+        self.program, self._state, self._workspace = program, state, allocate(0, "the workspace")
+        pool = program.pool.ctypes.data if program.pool[0] else 0
+        words = {"weights": program.weights.ctypes.data, "state": state.ctypes.data, "pool": pool} | _interpreter()
+        entries = range(len(program.manifest["entries"]))
+        # Each builtin keeps this array alive, and so its own PyMethodDef, which follows the context in it.
+        methods = [(ctypes.addressof(_NAME), program.address("call", entry), _METH_FASTCALL, 0) for entry in entries]
+        self._context = np.array([*(words.get(name, 0) for name in abi.CONTEXT), *np.ravel(methods)], np.uintp)
+        new = _python("PyCFunction_NewEx", _OBJECT, _POINTER, _OBJECT, _POINTER)
+        starts = [self._context[len(abi.CONTEXT) + 4 * entry :].ctypes.data for entry in entries]
+        self.calls: Sequence[Builtin] = [new(start, self._context, None) for start in starts]
+
+    def reserve(self, size: int) -> None:
+        if size > self._workspace.size:
+            at = abi.CONTEXT.index("workspace")
+            # The old one goes first. Growing in steps keeps a sequence that gets longer from allocating at each call.
+            size, self._context[at + 1] = max(size, self._workspace.size * 5 // 4), 0
+            self._workspace = allocate(0, "the workspace")
+            self._workspace = allocate(size, "the workspace")
+            self._context[at : at + 2] = self._workspace.ctypes.data, size

@@ -1,0 +1,62 @@
+"""`specialize`: from generic model code to one native program."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from monotensor.backends.ndarray import NdArray
+from monotensor.codegen.passes import optimise
+from monotensor.codegen.source import Source
+from monotensor.codegen.target import best_here
+from monotensor.runtime.errors import BackendError, DTypeError, TraceError
+from monotensor.tensors.dispatch import TRANSFORM
+from monotensor.tensors.selection import BackendLike, get_backend
+from monotensor.transforms.specialized import Specialized
+from monotensor.transforms.tracing import trace
+
+Entries = Mapping[str, Sequence[Any]]
+
+
+def specialize(
+    fn: Callable[..., Any] | Entries,
+    *specs: Any,
+    backend: BackendLike | None = None,
+    target: str | None = None,
+    precision: str | None = None,
+    training: bool | None = None,
+) -> Specialized:
+    """Compile a function or a module, for inputs that are described by specs, by examples or by its annotations.
+
+    A dict of `name: (function, *specs)` gives a program with several entry points, which share weights and state.
+    `State` that is only read is frozen into the program; `State` that is written belongs to a session. Modules are
+    traced in evaluation mode unless `training` is true, and are left unchanged. `target` is this CPU by default.
+    """
+    if TRANSFORM.get() is not None:
+        raise TraceError("specialize was called inside a function that is being traced; call the inner function itself")
+    if precision is not None:
+        raise BackendError(f"precision={precision!r} is not supported; a program computes in its tensors' own dtypes")
+    home = cpu_backend(backend)
+    best_here(target or "native")
+    return compile_source(trace(as_entries(fn, specs), home, bool(training)).source, home, target)
+
+
+def cpu_backend(backend: BackendLike | None) -> NdArray:
+    chosen = get_backend(backend)
+    if not isinstance(chosen, NdArray):
+        raise BackendError(f"{chosen} has no compiler; specialise with backend='ndarray'")
+    return chosen
+
+
+def as_entries(fn: Callable[..., Any] | Entries, specs: Sequence[Any]) -> Entries:
+    if not isinstance(fn, Mapping):
+        return {"run": (fn, *specs)}
+    if specs or not fn or not all(isinstance(entry, tuple | list) and entry for entry in fn.values()):
+        raise DTypeError("several entry points are given as {'name': (function, *specs), ...}, and nothing after it")
+    for name in fn:
+        if not isinstance(name, str) or not name.isidentifier() or name[0] == "_" or hasattr(Specialized, name):
+            raise DTypeError(f"an entry point cannot be called {name!r}; use a plain name that Specialized does not")
+    return fn
+
+
+def compile_source(source: Source, backend: NdArray, target: str | None = None) -> Specialized:
+    return Specialized(replace(source, graph=optimise(source.graph, backend)), backend, target)

@@ -1,0 +1,132 @@
+"""Traces the entry points of a program into one source: weights frozen, and written `State` named."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from monotensor.codegen.source import EntryPoint, Source
+from monotensor.runtime.errors import DTypeError
+from monotensor.runtime.trees import put_together, take_apart
+from monotensor.tensors.annotations import call_checked
+from monotensor.tensors.backend import Backend
+from monotensor.tensors.functions.operands import as_tensor
+from monotensor.tensors.graph import CONSTANT, Graph, Node, in_order
+from monotensor.tensors.guards import Guard
+from monotensor.tensors.module import Module, members
+from monotensor.tensors.state import State
+from monotensor.tensors.symbolic import Condition, Dim, Size, Variable
+from monotensor.tensors.tracer import Tracer
+from monotensor.transforms.arguments import find_arguments
+
+
+@dataclass(frozen=True, eq=False)
+class _Trace:
+    entry: EntryPoint
+    tracer: Tracer
+    inputs: list[Node]
+    results: list[Node]
+    updates: dict[State, Node]
+    owners: list[tuple[str, object]]  # where its State may be found, by name
+
+
+@dataclass(frozen=True, eq=False)
+class Traced:
+    source: Source
+    untrained: tuple[str, ...]  # the parameters that still hold what a layer drew at random
+
+
+def trace(entries: Mapping[str, Sequence[Any]], backend: Backend, training: bool) -> Traced:
+    """`entries` maps each name to a function and its specs."""
+    traces = [_trace_one(name, function, specs, backend, training) for name, (function, *specs) in entries.items()]
+    names = _state_names(traces)
+    written = {state: names[state] for each in traces for state in each.updates}
+    frozen = {state: _constant(state) for state in names if state not in written}
+    parts = [_finish(each, written, frozen) for each in traces]
+    graph = Graph(*(tuple(node for _, part in parts for node in getattr(part, side)) for side in ("inputs", "outputs")))
+    state = {name: state.stored.numpy() for state, name in written.items()}
+    untrained = tuple(name for state, name in names.items() if state.untrained)
+    return Traced(Source(graph, tuple(entry for entry, _ in parts), state), untrained)
+
+
+def _constant(state: State) -> Node:
+    stored = state.stored
+    return Node(CONSTANT, (), {}, stored.shape, stored.dtype, stored.backend.to_numpy(stored))
+
+
+def _trace_one(
+    name: str, function: Callable[..., Any], specs: Sequence[Any], backend: Backend, training: bool
+) -> _Trace:
+    if not callable(function) or isinstance(function, type):
+        raise DTypeError(f"specialize needs a function or an instance of a Module, not {function!r}")
+    body = getattr(function, "forward", function) if isinstance(function, Module) else function
+    arguments = find_arguments(body, specs, backend)
+    tracer = Tracer(backend, training)
+    inputs = [tracer.input(spec.shape, spec.dtype) for spec in arguments.specs.values()]
+    supply = iter(inputs)
+    given = {parameter: put_together(tree, supply) for parameter, tree in arguments.parameters.items()}
+    named = {parameter: given.pop(parameter) for parameter in arguments.keyword_only & given.keys()}
+    leaves: list[tuple[str, Any]] = []
+    with tracer.active():
+        returns = take_apart(call_checked(function, backend, *given.values(), **named), "result", leaves)
+        results = [tracer.lift(as_tensor(leaf, tracer)).native for _, leaf in leaves]
+        updates = {state: tracer.read(state).native for state in tracer.written}
+    entry = EntryPoint(name, arguments.parameters, returns, tuple(arguments.specs), len(results), (), (), (), ())
+    owners = [*_owners(function), *[(type(module).__name__, module) for module in tracer.modules.values()]]
+    return _Trace(entry, tracer, [x.native for x in inputs], results, updates, owners)
+
+
+def _owners(function: Any) -> list[tuple[str, object]]:
+    """The module that a function is, or is a method of, and then whatever it names."""
+    function = getattr(function, "func", function)
+    owner = getattr(function, "__self__", function)
+    if isinstance(owner, Module):
+        return [("", owner)]
+    if not inspect.isfunction(function):
+        return []
+    closure = inspect.getclosurevars(function)
+    found = sorted((dict(closure.globals) | dict(closure.nonlocals)).items())
+    modules = [value for _, value in found if isinstance(value, Module)]
+    return [("", module) for module in modules if len(modules) == 1] + list(found)
+
+
+def _state_names(traces: Iterable[_Trace]) -> dict[State, str]:
+    """A different name for each `State` that was touched: its path in its module, or else its variable."""
+    touched = {state: "state" for each in traces for state in each.tracer.initial}
+    paths: dict[State, str] = {}
+    for prefix, owner in (pair for each in traces for pair in each.owners):
+        for path, member in members(owner) if len(paths) < len(touched) else ():
+            if isinstance(member, State) and member in touched:
+                paths.setdefault(member, ".".join(filter(None, (prefix, path))))
+    names: dict[str, State] = {}
+    for state, wanted in (touched | paths).items():
+        name, repeat = wanted, 1
+        while name in names:
+            name, repeat = f"{wanted}_{repeat + 1}", repeat + 1
+        names[name] = state
+    return {state: name for name, state in names.items()}
+
+
+def _finish(traced: _Trace, written: dict[State, str], frozen: dict[State, Node]) -> tuple[EntryPoint, Graph]:
+    """Put what the trace learnt about sizes into every node, and freeze the `State` that nothing writes."""
+    assumptions = traced.tracer.assumptions
+    guards, solved = list(assumptions.guards), assumptions.solved
+    # An input's size is a number or a name. One that turned out to be a formula keeps its name, and a guard.
+    plain: dict[Variable, Size] = {}
+    for size, value in solved.items():
+        if isinstance(value, int | Dim):
+            plain[size] = value
+        else:
+            guards.append(Guard(Condition(size, "==", value), "the shapes to agree"))
+    new = {node: node.resized(plain) for node in traced.inputs}
+    new |= {node: frozen.get(state, node) for state, node in traced.tracer.initial.items()}
+    outputs = [*traced.results, *traced.updates.values()]
+    for node in in_order(outputs):
+        if node not in new:
+            new[node] = replace(node.resized(solved) if solved else node, operands=tuple(new[x] for x in node.operands))
+    reads = {written[state]: node for state, node in traced.tracer.initial.items() if state in written}
+    inputs = [new[node] for node in traced.inputs]
+    sizes = {size.key: size for node in inputs for size in node.shape if isinstance(size, Dim)}
+    writes = tuple(written[state] for state in traced.updates)
+    entry = replace(traced.entry, sizes=tuple(sizes.values()), guards=tuple(guards), reads=tuple(reads), writes=writes)
+    return entry, Graph((*inputs, *reads.values()), tuple(new[node] for node in outputs))
