@@ -84,7 +84,7 @@ def as_array(value: Any, info: ArrayInfo) -> Array:
         for extreme in (int(array.min()), int(array.max())) if wanted.kind in "iu" and array.size else ():
             if not np.iinfo(wanted).min <= extreme <= np.iinfo(wanted).max:
                 raise DTypeError(f"{name} must be {wanted}, which cannot hold its value {extreme}")
-    return np.require(array, wanted, "CA").view(wanted)
+    return np.require(array, wanted, ["C", "A"]).view(wanted)
 
 
 def bind_sizes(signature: Signature, arrays: Sequence[Array]) -> dict[str, int]:
@@ -98,9 +98,8 @@ def bind_sizes(signature: Signature, arrays: Sequence[Array]) -> dict[str, int]:
             raise ShapeError(f"{name} must have shape {_shown(shape)}, not {array.shape}")
         for size, got in pairs:
             if isinstance(size, str) and sizes.setdefault(size, got) != got:
-                raise ShapeError(
-                    f"{name} must have shape {_shown(shape)}, not {array.shape}: {size} is {sizes[size]} in {origin[size]}"
-                )
+                because = f"{size} is {sizes[size]} in {origin[size]}"
+                raise ShapeError(f"{name} must have shape {_shown(shape)}, not {array.shape}: {because}")
             origin.setdefault(str(size), name)
     return sizes
 

@@ -8,14 +8,14 @@ from numpy.typing import DTypeLike
 from monotensor.runtime.errors import ShapeError
 from monotensor.tensors.dtypes import as_dtype
 from monotensor.tensors.functions.operands import as_shape
-from monotensor.tensors.symbolic import Dim, Symbolic
+from monotensor.tensors.symbolic import Dim, Size, Symbolic
 
 
 @final
 class Spec:
     """An input's shape and dtype. A string or a `Dim` in the shape is a size that is given at run time."""
 
-    def __init__(self, shape: int | str | Dim | Sequence[int | str | Dim], dtype: DTypeLike = "float32") -> None:
+    def __init__(self, shape: Size | str | Sequence[Size | str], dtype: DTypeLike = "float32") -> None:
         sizes = shape if isinstance(shape, tuple | list) else (shape,)
         if any(size is None or (isinstance(size, int) and size < 0) for size in sizes):
             raise ShapeError(f"Spec got the shape {shape}; give a size that varies a name, as in ('batch', 784)")

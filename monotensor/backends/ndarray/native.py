@@ -39,7 +39,7 @@ def lay_out_weights(plan: Plan) -> NDArray[np.uint8]:
         np.ndarray(array.shape, array.dtype, weights, offset)[...] = array
     weights.flags.writeable = False
     for node, offset in plan.weights.items():  # the same values, so that the graph does not hold a second copy
-        object.__setattr__(node, "data", np.ndarray(node.shape, node.dtype, weights, offset))  # type: ignore[arg-type]
+        object.__setattr__(node, "data", np.ndarray(node.shape, node.dtype, weights, offset))
     return weights
 
 

@@ -104,7 +104,11 @@ def substituted(root: Expr, values: Mapping[Variable, Size]) -> Expr:
 
 
 _CYCLES = dict.fromkeys(("divide", "sqrt"), 6) | dict.fromkeys(("floor_divide", "remainder", "pow"), 40)
-_SIMPLE = ["astype", "bitcast", "where", "add", "subtract", "multiply", "negative", "abs", "sign", "maximum", "minimum", "equal", "not_equal", "less", "less_equal", "floor", "ceil", "trunc", "round", "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_invert", "bitwise_left_shift", "bitwise_right_shift"]
+_SIMPLE = {
+    "astype", "bitcast", "where", "add", "subtract", "multiply", "negative", "abs", "sign", "maximum", "minimum",
+    "equal", "not_equal", "less", "less_equal", "floor", "ceil", "trunc", "round", "first",
+    "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_invert", "bitwise_left_shift", "bitwise_right_shift",
+}  # fmt: skip
 
 
 def cycles(name: str) -> int:

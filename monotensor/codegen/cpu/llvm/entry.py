@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from monotensor.codegen.cpu.llvm.builtin import render_builtin
 from monotensor.codegen.cpu.llvm.float_mode import float_mode
 from monotensor.codegen.cpu.llvm.kernel import render_kernel
-from monotensor.codegen.cpu.llvm.pool import DENIED
+from monotensor.codegen.cpu.llvm.pool import release_pool
 from monotensor.codegen.cpu.llvm.writer import Function, Module, Operand
 from monotensor.codegen.cpu.schedules import Scheduled, schedule
 from monotensor.codegen.cpu.sizes import schedule_sizes
@@ -131,11 +131,7 @@ def _render_run(module: Module, name: str, plan: EntryPlan, kernels: dict[str, _
             f.store(f.load("i32", status) | result, status)
             _note_time(f, times, launched := launched + 1)
         f.begin(end)
-    held = f.load(module.word, ticket)
-    with f.when(held.differs(0) & held.differs(DENIED)):
-        f.do(
-            f"store atomic {f.number(0)}, {f.cast('inttoptr', held, 'ptr')} release, align {module.target.index_bits // 8}"
-        )
+    release_pool(f, ticket)
     f.ret(f.load("i32", status))
 
 

@@ -8,7 +8,7 @@ never waits for a worker that is asleep, or that could not be started. Taking a 
 read the job: the job cannot end, and so cannot be replaced, while a chunk is out.
 
 One call owns the pool at a time, from its first job to its end; any other runs on its own thread. The ticket starts
-as 0, and becomes DENIED or the address of the lock, which the call then clears. The lock holds the owner's process
+as 0, and becomes a refusal or the address of the lock, which the call then clears. The lock holds the owner's process
 id, so after a fork it reads as free, and the workers, which are gone, are started again.
 """
 
@@ -17,7 +17,7 @@ from monotensor.codegen.cpu.llvm.writer import NULL, Function, Module, Operand
 from monotensor.runtime.abi import POOL_RUN
 from monotensor.runtime.threads import MOST_THREADS
 
-DENIED = 1
+_DENIED = 1
 _CHUNKS = 8  # in a share: more evens out the threads' finishing times, and costs an atomic operation each
 _SPINS = 10_000  # pauses before a worker sleeps, about 0.2 ms: longer than most gaps between jobs
 _PATIENCE = 2_000  # pauses before the caller offers its core to the worker that it waits for
@@ -75,6 +75,13 @@ def render_pool(module: Module, prefix: str = "") -> None:
     _run(_Memory(module.function(prefix + POOL_RUN, "i32", parameters, exported=True), base))
 
 
+def release_pool(f: Function, ticket: Operand) -> None:
+    """End a call: clear the lock, if the call came to own the pool."""
+    held = f.load(f.module.word, ticket)
+    with f.when(held.differs(0) & held.differs(_DENIED)):
+        _Memory(f, f.cast("inttoptr", held, "ptr")).set(0, 0)
+
+
 def _drain(pool: _Memory) -> None:
     """Take chunks, starting with this thread's own share, until there are none."""
     f, (me,) = pool.f, pool.f.arguments
@@ -125,9 +132,9 @@ def _claim(pool: _Memory) -> None:
     f = pool.f
     process, owner = f.cast("zext", f.call("i32", "getpid"), pool.word), pool.get(_LOCK)
     with f.when(owner.equals(process)):
-        f.ret(f.number(DENIED))
+        f.ret(f.number(_DENIED))
     with f.when(pool.swap(_LOCK, owner, process).equals(0)):
-        f.ret(f.number(DENIED))
+        f.ret(f.number(_DENIED))
     with f.when(pool.get(_PROCESS).differs(process)):
         with f.loop(f.number(0), f.number(MOST_THREADS)) as share:
             pool.set(_REMAINING, 0, share)
@@ -143,7 +150,7 @@ def _run(pool: _Memory) -> None:
     f, (ticket, kernel, arguments, tasks, threads) = pool.f, pool.f.arguments
     with f.when(f.load(pool.word, ticket).equals(0)):
         f.store(f.call(pool.word, "pool.claim"), ticket)
-    with f.when(f.load(pool.word, ticket).equals(DENIED)):
+    with f.when(f.load(pool.word, ticket).equals(_DENIED)):
         f.ret(f.call("i32", kernel, arguments, f.number(0), tasks))
 
     with f.loop(pool.get(_STARTED), threads) as share:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from monotensor.codegen.cpu.schedules.reading import Reader
 from monotensor.codegen.cpu.schedules.strips import Strip, strips, task_grid, transpose
-from monotensor.codegen.kernels.formula import Expr, Literal, Position, Result, walk
+from monotensor.codegen.kernels.formula import Expr, Literal, Position
 from monotensor.codegen.kernels.kinds import Attention
 from monotensor.codegen.kernels.views import Axis, extents
 from monotensor.codegen.loops.builder import Builder, Cell, Value
@@ -197,7 +197,6 @@ class _Task:
         squares = int(ceil_div(kernel.channel.extent, lanes))
         room = squares * lanes
         turned = k.scratch(self.dtype, lanes * room)
-        results = [expr for expr in walk(kernel.value) if isinstance(expr, Result)]
         for lane in self.query_vectors():
             total = k.load(self.totals, lane, lanes)
             scale = 1 / total
@@ -211,7 +210,7 @@ class _Task:
             with k.loop(minimum(lanes, self.count - lane)) as query:
                 width = min(reader.widest(kernel.channel, 1), lanes)
                 for strip in strips(k, kernel.channel.extent, width, width):
-                    known = dict.fromkeys(results, k.load(turned, query * room + strip.start, strip.lanes))
+                    known = reader.with_result(k.load(turned, query * room + strip.start, strip.lanes))
                     reader.at(
                         self.place | {kernel.query: self.first + lane + query}, kernel.channel, strip, known
                     ).store()

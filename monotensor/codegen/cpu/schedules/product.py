@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from monotensor.codegen.cpu.schedules.reading import Reader
 from monotensor.codegen.cpu.schedules.strips import Strip, strips, task_grid, when_equal
-from monotensor.codegen.kernels.formula import Element, Result, walk
+from monotensor.codegen.kernels.formula import Element
 from monotensor.codegen.kernels.kinds import Product
 from monotensor.codegen.kernels.views import PANEL, Axis, extents
 from monotensor.codegen.loops.builder import Builder, Cell, Value
@@ -156,8 +156,7 @@ class _Task:
     def finish(self, row: Size, offset: Size, sums: Buffer) -> None:
         """Run the epilogue along one row of sums."""
         k, reader, kernel = self.k, self.reader, self.kernel
-        results = [expr for expr in walk(kernel.value) if isinstance(expr, Result)]
         for strip in strips(k, self.width, min(reader.widest(kernel.column), PANEL), reader.lanes):
-            known = dict.fromkeys(results, k.load(sums, offset * PANEL + strip.start, strip.lanes))
+            known = reader.with_result(k.load(sums, offset * PANEL + strip.start, strip.lanes))
             shifted = Strip(self.column + strip.start, strip.lanes, strip.mask)
             reader.at(self.place | {kernel.row: row + offset}, kernel.column, shifted, known).store()

@@ -8,7 +8,18 @@ from collections.abc import Mapping
 from monotensor.codegen.arithmetic import lower
 from monotensor.codegen.cpu.schedules.strips import Strip
 from monotensor.codegen.kernels.assemble import divisors
-from monotensor.codegen.kernels.formula import Apply, Element, Expr, Literal, Lookup, Position, cost, offsets, walk
+from monotensor.codegen.kernels.formula import (
+    Apply,
+    Element,
+    Expr,
+    Literal,
+    Lookup,
+    Position,
+    Result,
+    cost,
+    offsets,
+    walk,
+)
 from monotensor.codegen.kernels.kinds import Kernel
 from monotensor.codegen.kernels.views import Axis
 from monotensor.codegen.loops.builder import Builder, Value
@@ -31,6 +42,10 @@ class Reader:
         self.lanes = min(
             k.target.lanes(expr.dtype) for expr in exprs if isinstance(expr, Element | Apply) or expr is kernel.value
         )
+
+    def with_result(self, result: Value) -> dict[Expr, Value]:
+        """What an epilogue must be told."""
+        return {expr: result for expr in walk(self.kernel.value) if isinstance(expr, Result)}
 
     def widest(self, along: Axis, vectors: int = 4) -> int:
         """The lanes of a strip along an axis: several vectors to hide latency, but few enough to stay contiguous."""
@@ -57,7 +72,7 @@ class Point:
     ) -> None:
         self._reader, self._k, self._strip = reader, reader.k, strip
         self._values = dict(known)
-        self._place: dict[Variable, Size] = {axis: at for axis, at in place.items()}
+        self._place: dict[Variable, Size] = dict(place.items())
         self._lane: Variable | None = None
         self._scattered: set[Variable] = set()  # the looked-up indices that differ from lane to lane
         if strip.lanes > 1:
