@@ -37,12 +37,12 @@ class Symbolic:
     def __add__(self, other: Size) -> Size:
         if not _is_size(other):
             return self._inexact("__add__", other)
-        return _sum(terms(self), terms(other))
+        return self if type(other) is int and other == 0 else _plus(self, other)
 
     def __mul__(self, other: Size) -> Size:
         if not _is_size(other):
             return self._inexact("__mul__", other)
-        return _sum((_monomial(m + n), c * d) for m, c in terms(self) for n, d in terms(other))
+        return self if type(other) is int and other == 1 else _times(self, other)
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -284,6 +284,16 @@ def _sum(*groups: Iterable[Term]) -> Size:
         case [((atom,), 1)]:
             return atom
     return Polynomial(tuple(kept))
+
+
+@lru_cache(maxsize=1 << 14)
+def _plus(a: Size, b: Size) -> Size:
+    return _sum(terms(a), terms(b))
+
+
+@lru_cache(maxsize=1 << 14)
+def _times(a: Size, b: Size) -> Size:
+    return _sum((_monomial(m + n), c * d) for m, c in terms(a) for n, d in terms(b))
 
 
 def _without(monomial: Monomial, factor: Monomial) -> Monomial | None:

@@ -152,6 +152,8 @@ class _Fuser:
             return None
         if len(uses) > 1:
             return "it is used in several places"
+        if node.op is Backend.gather and len(node.operands[0].shape) >= len(node.operands):
+            return None  # whole rows, which are as quick to read from the table as from a copy
         return "it would be computed again and again" if _repeats(uses[0][1]) else None
 
     def need(self, group: Group, use: Use) -> Use:

@@ -160,7 +160,9 @@ class Builder:
         return x
 
     def any(self, mask: Value) -> Value:
-        return self.fold(mask, lambda a, b: a | b)
+        if mask.lanes == 1:
+            return mask
+        return self._pure(("any", mask), bool_, 1, lambda result: ir.Compute(result, "any", (mask,)))
 
     def transposed(self, rows: Sequence[Value]) -> list[Value]:
         """The columns of a square of vectors. Zipping row i with row i + n/2, log2(n) times over, transposes it."""

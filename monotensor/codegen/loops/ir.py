@@ -16,7 +16,7 @@ from monotensor.tensors.symbolic import Size, Variable
 Operation: TypeAlias = Literal[
     "add", "subtract", "multiply", "divide", "quotient", "modulo", "fma", "negative", "abs", "sqrt", "scale",
     "floor", "ceil", "trunc", "round", "and", "or", "xor", "shift_left", "shift_right",
-    "equal", "not_equal", "less", "less_equal", "select", "convert", "bitcast", "splat", "lookup",
+    "equal", "not_equal", "less", "less_equal", "select", "convert", "bitcast", "splat", "any", "lookup",
 ]  # fmt: skip
 COMPARISONS = ("equal", "not_equal", "less", "less_equal")
 
@@ -171,7 +171,7 @@ def verify(procedure: Procedure) -> None:
                 for used in part if isinstance(part, tuple) else (part,):
                     assert not isinstance(used, Register | Buffer) or used in visible, f"{used} is not in scope"
             match statement:
-                case Compute(result, operation, operands) if operation != "splat":
+                case Compute(result, operation, operands) if operation not in ("splat", "any"):
                     assert all(x.lanes == result.lanes for x in operands), f"lanes differ in {statement}"
                     alike = operands[1:] if operation in ("select", "lookup") else operands
                     alike += () if operation in (*COMPARISONS, "convert", "bitcast") else (result,)

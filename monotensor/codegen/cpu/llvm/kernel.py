@@ -126,6 +126,8 @@ class _Renderer:
                 return f.cast("bitcast", given[0], kind)
             case "convert":
                 return self.convert(given[0], source, result)
+            case "any":
+                return f.call(kind, f"llvm.vector.reduce.or.v{operands[0].lanes}i1", *given)
             case "splat":
                 first = f.let(kind, f"insertelement {kind} poison, {given[0]}, i32 0")
                 return f.let(kind, f"shufflevector {first}, {kind} poison, <{result.lanes} x i32> zeroinitializer")

@@ -69,6 +69,8 @@ class Module:
         # "no-builtins" keeps loops from becoming calls to memset and memcpy, so that a program needs no C library.
         bits = 8 * self.target.vector_bytes
         shared = f'nounwind "no-builtins" "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
+        if self.target.is_x86:  # so that LLVM folds constants as `float_mode` would compute them
+            shared += ' "denormal-fp-math"="preserve-sign,preserve-sign"'
         parts = [f'target triple = "{self.target.triple}"', *self._globals, *declared, *self._functions.values()]
         return "\n".join([*map(str, parts), f"attributes #0 = {{ {shared} }}", ""])
 
