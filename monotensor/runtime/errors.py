@@ -9,7 +9,7 @@ _OWN_CODE = Path(__file__).parent.parent
 def _user_line() -> str:
     for frame, line in traceback.walk_stack(None):
         path = Path(frame.f_code.co_filename)
-        if not path.is_relative_to(_OWN_CODE) and path.name != "contextlib.py":
+        if not path.is_relative_to(_OWN_CODE) and not path.name.startswith(("contextlib.py", "<frozen ")):
             return f"\n  at {path}:{line}"
     return ""
 

@@ -10,14 +10,13 @@ from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 from numpy.typing import NDArray
 
 from . import abi, status
-from .errors import BackendError, FormatError, ShapeError
+from .errors import BackendError, ShapeError
 from .memory import allocate
 from .signature import Manifest
 
 Builtin: TypeAlias = Callable[[tuple[Any, ...], tuple[Any, ...] | None], Any]
 
 _METH_FASTCALL = 0x80
-_NEW_FROM_DESCR = 94  # its place in NumPy's table of C functions, which is part of NumPy's ABI
 _POINTER, _OBJECT = ctypes.c_void_p, ctypes.py_object
 _NAME = ctypes.create_string_buffer(b"call")
 
@@ -36,7 +35,8 @@ def _interpreter() -> dict[str, int]:
     )
     words = {name: ctypes.cast(ctypes.pythonapi[name], _POINTER).value or 0 for name in abi.PYTHON_API}
     words |= {name: id(np.dtype(name)) for name in abi.DTYPES}
-    return words | {"None": id(None), "ndarray": id(np.ndarray), "PyArray_NewFromDescr": table[_NEW_FROM_DESCR]}
+    words |= {name: table[place] for name, place in abi.NUMPY_API.items()}
+    return words | {"None": id(None), "ndarray": id(np.ndarray)}
 
 
 class Program:
@@ -45,10 +45,6 @@ class Program:
     def __init__(
         self, manifest: Manifest, address: Callable[[str], int], weights: NDArray[np.uint8], pool_run: int, threads: int
     ) -> None:
-        if manifest["format"] > abi.FORMAT_VERSION:
-            raise FormatError(
-                f"this program has format {manifest['format']}, but {abi.FORMAT_VERSION} is the newest known"
-            )
         self.manifest, self.weights, self._address = manifest, weights, address
         self.pool = np.array([pool_run, threads], np.uintp)
 

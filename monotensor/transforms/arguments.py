@@ -41,7 +41,7 @@ def _as_spec(path: str, value: Any, backend: Backend) -> Spec:
     )
 
 
-def _annotated(function: Callable[..., Any], name: str, backend: Backend) -> Spec:
+def annotated_spec(function: Callable[..., Any], name: str, backend: Backend) -> Spec:
     annotation = tensor_annotation(hints(function).get(name))
     if annotation is None or not isinstance(annotation.rank, int):
         raise TraceError(f"the rank of {name} is unknown; pass a Spec for it, or annotate it, as in Tensor[B, 2]")
@@ -75,7 +75,7 @@ def find_arguments(function: Callable[..., Any], specs: Sequence[Any], backend: 
     given = dict(zip(names, specs, strict=False))
     for p in parameters:
         if p.name not in given and p.default is p.empty and p.kind not in (_Kind.VAR_POSITIONAL, _Kind.VAR_KEYWORD):
-            given[p.name] = _annotated(function, p.name, backend)
+            given[p.name] = annotated_spec(function, p.name, backend)
     leaves: list[tuple[str, Any]] = []
     trees = {name: take_apart(value, name, leaves) for name, value in given.items()}
     for name, value in given.items():
