@@ -91,6 +91,7 @@ LOWERINGS: dict[str, Lowering] = {
     "bitwise_invert": lambda k, x: ~x,
     "bitwise_left_shift": partial(_shift, "shift_left"),
     "bitwise_right_shift": partial(_shift, "shift_right"),
+    "exp_nonpositive": maths.exp_nonpositive,
     "where": Builder.select,
     "first": lambda k, x, *checked: x,
 }

@@ -25,10 +25,12 @@ PYTHON_API = (
     "Py_IncRef",
     "Py_DecRef",
 )
+# NumPy's functions, by their places in its table, which are part of its ABI.
+NUMPY_API = {"PyArray_NewFromDescr": 94, "PyArray_SetBaseObject": 282}
 # The words of a builtin's context. Python's functions come through here, so that a library links to none of them.
 CONTEXT = (
     *("weights", "state", "workspace", "workspace_bytes", "pool"),
-    *("None", "ndarray", "PyArray_NewFromDescr", *PYTHON_API, *DTYPES),
+    *("None", "ndarray", *NUMPY_API, *PYTHON_API, *DTYPES),
 )
 
 # What a builtin returns in place of results, besides a program's own status.

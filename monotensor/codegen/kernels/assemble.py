@@ -65,6 +65,8 @@ class _Formulas:
         if isinstance(node.op, Reduction):
             assert self.group.inner is not None
             return formula.Fold(dtype, node.op, self.group.inner, parts=parts)
+        if node.op is Backend.exp and _is_below_peak(node.operands[0]):
+            return formula.Apply(dtype, "exp_nonpositive", parts=parts)
         if isinstance(node.op, Elementwise):
             return formula.Apply(dtype, node.op.name, parts=parts)
         if node.op is Backend.gather:  # every index is checked, even one that the element does not depend on
@@ -72,6 +74,14 @@ class _Formulas:
             unused = [lookup for lookup in checked if lookup not in formula.walk(*parts)]
             return formula.Apply(dtype, "first", parts=(*parts, *unused)) if unused else parts[0]
         return parts[0]
+
+
+def _is_below_peak(node: Node) -> bool:
+    """Whether this is `x - x.max(axes, keepdims=True)`, which is never positive."""
+    if node.op is not Backend.subtract:
+        return False
+    x, peak = node.operands
+    return peak.op in (Backend.peak, Backend.max) and peak.operands[0] is x
 
 
 def assemble(group: Group) -> tuple[Kernel, tuple[Node, ...]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import reduce
 from typing import TypeAlias
@@ -293,6 +293,21 @@ class Builder:
         self._tasks = count
         with self._counted(self._first, self._stop, count) as task:
             yield 0 if isinstance(count, int) and count == 1 else task
+
+    @contextmanager
+    def pipelined_tasks(self, count: Size, depth: int) -> Iterator[Callable[[int], AbstractContextManager[Size]]]:
+        """Like `tasks`, but each task passes through `depth` stages, one a step. `with stage(n) as task` enters one."""
+        self._tasks, step = count, self._new(self.target.index_dtype)
+
+        @contextmanager
+        def stage(number: int) -> Iterator[Size]:
+            task = step - number
+            with self.when((task >= self._first) & (task < self._stop)) if depth > 1 else nullcontext():
+                yield self.bind(task, count)
+
+        stop = self.select(self._first < self._stop, self._stop + (depth - 1), self._stop)
+        with self._block(lambda body: ir.Loop(step, self._first, stop, body)):
+            yield stage
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:

@@ -3,8 +3,11 @@
 It takes only what is exactly right. For anything else it returns a code, and the runtime converts or explains.
 """
 
+from functools import reduce
+
 from monotensor.codegen.cpu.llvm.writer import NULL, Function, Module, Operand
 from monotensor.codegen.plan import EntryPlan
+from monotensor.codegen.target import ALIGNMENT
 from monotensor.runtime.abi import CONTEXT, DECLINED, NEEDS_WORKSPACE
 from monotensor.runtime.trees import LEAF
 from monotensor.tensors.graph import Node
@@ -13,6 +16,7 @@ from monotensor.tensors.symbolic import Symbolic
 # Words of a PyArrayObject, the same in NumPy 1 and 2, and bits of its flags.
 _TYPE, _DATA, _RANK, _SHAPE, _DTYPE, _FLAGS = 1, 2, 3, 4, 7, 8
 _CONTIGUOUS_AND_ALIGNED, _WRITEABLE = 0x101, 0x400
+_WORTH_ALIGNING = 16384  # bytes of a result, from which aligned stores repay making a second array
 
 
 def render_builtin(module: Module, name: str, measure: str, run: str, plan: EntryPlan) -> None:
@@ -97,10 +101,8 @@ class _Builtin:
             f.store(f.load("ptr", array, _DATA), data, number)
         spans = []
         for array, node in zip((*outputs, *inputs), (*plan.outputs, *plan.inputs), strict=True):
-            start, length = f.load(self.word, array, _DATA), f.number(node.dtype.itemsize)
-            for size in self.shape(array, node):
-                length = length * size
-            spans.append((start, start + length))
+            start = f.load(self.word, array, _DATA)
+            spans.append((start, start + self.byte_size(node, self.shape(array, node))))
         # Loops, because a training step has hundreds of arrays.
         starts, ends = (f.array(column) for column in ([span[0] for span in spans], [span[1] for span in spans]))
         with f.loop(f.number(0), f.number(len(outputs))) as a, f.loop(a + 1, f.number(len(spans))) as b:
@@ -108,7 +110,7 @@ class _Builtin:
             self.need((a_end <= b_start) | (b_end <= a_start))
 
     def make_outputs(self, shapes: list[Operand], data: Operand) -> Operand:
-        """One new array, or a tuple of them. If NumPy cannot make one, its error is passed on."""
+        """One new array, or a tuple of them."""
         f, nodes = self.f, self.plan.outputs
         alone = self.plan.entry.returns == LEAF
         whole = NULL if alone else self.python("ptr", "PyTuple_New", f.number(len(nodes)))
@@ -116,15 +118,40 @@ class _Builtin:
             with f.when(whole.equals(NULL)):
                 f.ret(NULL)
         for number, (node, shape) in enumerate(zip(nodes, shapes, strict=True)):
-            dtype, rank = self.field(node.dtype.name), f.number(len(node.shape), "i32")
-            self.python("void", "Py_IncRef", dtype)  # the new array takes this reference
-            arguments = (self.field("ndarray"), dtype, rank, shape, NULL, NULL, f.number(0, "i32"), NULL)
-            array = self.python("ptr", "PyArray_NewFromDescr", *arguments)
-            with f.when(array.equals(NULL)):
-                self.python("void", "Py_DecRef", whole)
-                f.ret(NULL)
+            array = self.make_output(node, shape, whole)
             f.store(f.load("ptr", array, _DATA), data, number)
             if alone:
                 return array
             self.python("i32", "PyTuple_SetItem", whole, f.number(number), array)
         return whole
+
+    def make_output(self, node: Node, shape: Operand, whole: Operand) -> Operand:
+        """A large array is an aligned view of a block of bytes, since a store across two cache lines costs double."""
+        f, rank = self.f, len(node.shape)
+        length = self.byte_size(node, [f.load(self.word, shape, axis) for axis in range(rank)])
+        made = f.stack("ptr")
+        with f.when(length < _WORTH_ALIGNING):
+            f.store(self.new_array(node.dtype.name, rank, shape, NULL, whole), made)
+        with f.when(length >= _WORTH_ALIGNING):
+            block = self.new_array("uint8", 1, f.array([length + ALIGNMENT]), NULL, whole)
+            start = f.cast("inttoptr", (f.load(self.word, block, _DATA) + (ALIGNMENT - 1)) & -ALIGNMENT, "ptr")
+            view = self.new_array(node.dtype.name, rank, shape, start, whole, block)
+            self.python("i32", "PyArray_SetBaseObject", view, block)
+            f.store(view, made)
+        return f.load("ptr", made)
+
+    def new_array(self, dtype: str, rank: int, shape: Operand, data: Operand, *held: Operand) -> Operand:
+        """An array, on the given data if any. If NumPy cannot make it, drop what is held and pass the error on."""
+        f = self.f
+        self.python("void", "Py_IncRef", self.field(dtype))  # the new array takes this reference
+        flags = f.number(0 if data is NULL else _WRITEABLE, "i32")
+        arguments = (self.field("ndarray"), self.field(dtype), f.number(rank, "i32"), shape, NULL, data, flags, NULL)
+        array = self.python("ptr", "PyArray_NewFromDescr", *arguments)
+        with f.when(array.equals(NULL)):
+            for each in held:
+                self.python("void", "Py_DecRef", each)
+            f.ret(NULL)
+        return array
+
+    def byte_size(self, node: Node, shape: list[Operand]) -> Operand:
+        return reduce(Operand.__mul__, shape, self.f.number(node.dtype.itemsize))

@@ -1,24 +1,25 @@
 """The schedules of reductions: vectors along each row, or one column in each lane, whichever is contiguous."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 
 from monotensor.codegen.arithmetic import lower
-from monotensor.codegen.cpu.schedules.maps import row_tasks, vector_axis
+from monotensor.codegen.cpu.schedules.maps import vector_axis
 from monotensor.codegen.cpu.schedules.reading import Point, Reader
 from monotensor.codegen.cpu.schedules.strips import Strip, strips, tail, tail_lanes, task_grid
 from monotensor.codegen.kernels.formula import Element, Expr, Fold, Lookup, cost, walk
 from monotensor.codegen.kernels.kinds import Reduce
-from monotensor.codegen.kernels.views import Axis, extents, has_stride
+from monotensor.codegen.kernels.views import extents, has_stride
 from monotensor.codegen.loops.builder import Builder, Cell, Value
 from monotensor.tensors.backend import Backend
+from monotensor.tensors.layout import unflatten
 from monotensor.tensors.symbolic import Size, at_most, bounds, ceil_div, minimum, product, same, variables
 
 _BLOCK = 64  # terms that are added one after another; the sums of blocks are added as a tree
 _BRANCHES = 16
 _LEVELS = 5
-_PREFETCHED_ROW = range(128, 8193)  # elements: shorter rows come with their neighbours, and longer ones as a stream
 
 
 def schedule_reduce(k: Builder, reader: Reader, kernel: Reduce) -> Size:
@@ -27,139 +28,163 @@ def schedule_reduce(k: Builder, reader: Reader, kernel: Reduce) -> Size:
     outer, last = vector_axis(kernel.axes)
     contiguous = [sum(has_stride(load.offset, each, 1) for load in loads) for each in (kernel.inner, last)]
     if kernel.inner in variables(kernel.store) or contiguous[0] >= contiguous[1]:
-        _Rows(k, reader, kernel, folds, loads).emit()
-        return product(extents(kernel.axes)) * (
-            ceil_div(kernel.inner.extent, reader.lanes) * reader.cost + 16 * len(folds)
-        )
-    wide = reader.widest(last, k.target.vector_registers // 4)
-    with task_grid(k, (*extents(outer), ceil_div(last.extent, wide))) as (*index, part):
-        place = dict(zip(outer, index, strict=True))
-        for strip in strips(k, last.extent, wide, reader.lanes, part, wide):
-            known: dict[Expr, Value] = {}
-            for fold in folds:
-
-                def term(
-                    step: Size, strip: Strip = strip, fold: Fold = fold, known: dict[Expr, Value] = known
-                ) -> Value:
-                    return reader.at(place | {kernel.inner: step}, last, strip, known).value(fold.parts[0])
-
-                known[fold] = _accumulate(k, fold, kernel.inner.extent, strip.lanes, term)
-            reader.at(place, last, strip, known).store()
+        _Rows(k, reader, kernel, folds).emit()
+        row = ceil_div(kernel.inner.extent, reader.lanes) * reader.cost + 16 * len(folds)
+        return product(extents(kernel.axes)) * row
+    _columns(k, reader, kernel, folds)
     return product(extents(outer)) * ceil_div(last.extent, reader.lanes) * kernel.inner.extent * reader.cost
 
 
-def _identity(k: Builder, fold: Fold, lanes: int) -> Value:
-    return k.constant(fold.op.identity(fold.dtype), fold.dtype, lanes)
+class _Total:
+    """A running fold, lane by lane."""
+
+    def __init__(self, k: Builder, fold: Fold, lanes: int) -> None:
+        self.k, self.fold = k, fold
+        self.identity = k.constant(fold.op.identity(fold.dtype), fold.dtype, lanes)
+        self.cell = Cell(self.identity)
+
+    def combine(self, so_far: Value, x: Value) -> Value:
+        return lower(self.k, self.fold.op.combine, self.fold.dtype, so_far, x)
+
+    def take(self, x: Value, mask: Value | None = None) -> None:
+        combined = self.combine(self.cell.value, x)
+        self.cell.value = combined if mask is None else self.k.select(mask, combined, self.cell.value)
+
+    def narrowed(self, lanes: int) -> "_Total":
+        total = _Total(self.k, self.fold, lanes)
+        total.cell.value = self.k.fold(self.cell.value, self.combine, lanes)
+        return total
 
 
-def _combine(k: Builder, fold: Fold, so_far: Value, x: Value) -> Value:
-    return lower(k, fold.op.combine, fold.dtype, so_far, x)
-
-
-def _accumulate(k: Builder, fold: Fold, count: Size, lanes: int, term: Callable[[Size], Value]) -> Value:
-    """Combine `term(0)` to `term(count - 1)`, lane by lane."""
-
-    def run(first: Size, steps: Size) -> Value:
-        total = Cell(_identity(k, fold, lanes))
-        if not same(steps, 0):
-            with k.loop(steps) as step:
-                total.value = _combine(k, fold, total.value, term(first + step))
-        return total.value
-
-    if fold.op is not Backend.sum or fold.dtype.kind != "f" or at_most(count, _BLOCK):
-        return run(0, count)
+def _accumulate(k: Builder, totals: Sequence[_Total], count: Size, step: Callable[[Size], None]) -> None:
+    """Run `step`, which adds to the totals, for each of `range(count)`."""
+    sums = [total for total in totals if total.fold.op is Backend.sum and total.fold.dtype.kind == "f"]
+    if not sums or at_most(count, _BLOCK):
+        if not same(count, 0):
+            with k.loop(count) as number:
+                step(number)
+        return
     # Rounding errors grow with the number of additions in a row. A level that has taken its share is emptied upward.
     depth = next((n for n in range(1, _LEVELS) if bounds(count)[1] <= _BLOCK * _BRANCHES**n), _LEVELS)
-    levels = [Cell(_identity(k, fold, lanes)) for _ in range(depth)]
+    levels = {total: [total.cell, *[Cell(total.identity) for _ in range(depth)]] for total in sums}
     with k.loop(ceil_div(count, _BLOCK)) as block, ExitStack() as nested:
-        levels[0].value += run(block * _BLOCK, minimum(_BLOCK, count - block * _BLOCK))
-        for level in range(1, depth):
-            nested.enter_context(k.when(k.size((block + 1) % _BRANCHES**level).equals(0)))
-            levels[level].value += levels[level - 1].value
-            levels[level - 1].value = _identity(k, fold, lanes)
-    return sum((level.value for level in levels[1:]), levels[0].value)
+        with k.loop(minimum(_BLOCK, count - block * _BLOCK)) as number:
+            step(block * _BLOCK + number)
+        for level in range(depth):
+            if level:
+                nested.enter_context(k.when(k.size((block + 1) % _BRANCHES**level).equals(0)))
+            for total, cells in levels.items():
+                cells[level + 1].value += cells[level].value
+                cells[level].value = total.identity
+    for total, cells in levels.items():
+        total.cell.value = sum((cell.value for cell in cells[2:]), cells[1].value)
+
+
+def _columns(k: Builder, reader: Reader, kernel: Reduce, folds: list[Fold]) -> None:
+    outer, last = vector_axis(kernel.axes)
+    wide = reader.widest(last, k.target.vector_registers // 4)
+    with task_grid(k, (*extents(outer), ceil_div(last.extent, wide))) as (*index, part):
+        place = dict(zip(outer, index, strict=True))
+
+        def take(total: _Total, strip: Strip, known: dict[Expr, Value], step: Size) -> None:
+            total.take(reader.at(place | {kernel.inner: step}, last, strip, known).value(total.fold.parts[0]))
+
+        for strip in strips(k, last.extent, wide, reader.lanes, part, wide):
+            known: dict[Expr, Value] = {}
+            for fold in folds:
+                total = _Total(k, fold, strip.lanes)
+                _accumulate(k, [total], kernel.inner.extent, partial(take, total, strip, known))
+                known[fold] = total.cell.value
+            reader.at(place, last, strip, known).store()
+
+
+@dataclass(frozen=True, eq=False)
+class _Pass:
+    """One sweep along a row. It finds `kept` in the result's row, and leaves `keep` there."""
+
+    body: Expr
+    fold: Fold | None  # None for the sweep that writes the result
+    kept: Expr | None
+    keep: Expr | None
 
 
 class _Rows:
-    """One pass along the row for each fold, and one more if the whole row is written.
+    """One pass along a row for each fold, and one more if the whole row is written.
 
-    Until that last pass, the result's row is free to keep one value that later passes would have to compute again.
+    The passes are a pipeline: one loop does pass 0 of a row, pass 1 of the row before it, and so on. So the passes
+    that wait for memory hide behind the one that computes, and no pass waits for the fold that has just ended.
+    Until its last pass, the result's row is free to keep one value that later passes would have to compute again.
     """
 
-    def __init__(self, k: Builder, reader: Reader, kernel: Reduce, folds: list[Fold], loads: list[Element]) -> None:
-        self.k, self.reader, self.kernel, self.folds, self.loads = k, reader, kernel, folds, loads
-        self.inner, self.wide = kernel.inner, reader.widest(kernel.inner)
+    def __init__(self, k: Builder, reader: Reader, kernel: Reduce, folds: list[Fold]) -> None:
+        self.k, self.reader, self.kernel, self.folds = k, reader, kernel, folds
         self.writes_row = kernel.inner in variables(kernel.store)
-        self.known: dict[Expr, Value] = {}
-        self.kept: Expr | None = None
-
-    def emit(self) -> None:
-        k, length = self.k, self.inner.extent
-        bodies = [fold.parts[0] for fold in self.folds] + [self.kernel.value] * self.writes_row
-        with row_tasks(k, self.kernel.axes, length) as (place, _):
-            busiest = max(self.folds, key=lambda fold: self.cost([fold.parts[0]], None))
-            for number, fold in enumerate(self.folds):
-                keep = self.worth_keeping(bodies[number], bodies[number + 1 :])
-                self.known[fold] = self.reduce(place, fold, keep, prefetch=fold is busiest)
-                self.kept = keep or self.kept
-            if self.writes_row:
-                for strip in strips(k, length, self.wide, self.reader.lanes):
-                    self.point(place, strip).store()
-            else:
-                self.reader.at(place, known=self.known).store()
+        sweeps: list[tuple[Expr, Fold | None]] = [(fold.parts[0], fold) for fold in folds]
+        sweeps += [(kernel.value, None)] * self.writes_row
+        self.passes: list[_Pass] = []
+        kept = None
+        for number, (body, fold) in enumerate(sweeps):
+            keep = self.worth_keeping(body, kept, [later for later, _ in sweeps[number + 1 :]])
+            self.passes.append(_Pass(body, fold, kept, keep))
+            kept = keep or kept
 
     def per_element(self, body: Expr, kept: Expr | None) -> Iterator[Expr]:
-        exprs = walk(body, stop=lambda expr: expr is kept or self.inner not in expr.axes)
-        return (expr for expr in exprs if expr is not kept and self.inner in expr.axes)
+        exprs = walk(body, stop=lambda expr: expr is kept or self.kernel.inner not in expr.axes)
+        return (expr for expr in exprs if expr is not kept and self.kernel.inner in expr.axes)
 
-    def cost(self, bodies: Sequence[Expr], kept: Expr | None) -> int:
-        return sum(cost(self.per_element(body, kept)) for body in bodies)
+    def worth_keeping(self, body: Expr, kept: Expr | None, later: Sequence[Expr]) -> Expr | None:
+        def remaining(known: Expr | None) -> int:
+            return sum(cost(self.per_element(each, known)) for each in later)
 
-    def worth_keeping(self, body: Expr, later: Sequence[Expr]) -> Expr | None:
-        if not self.writes_row or not has_stride(self.kernel.store, self.inner, 1):
+        if not self.writes_row or not has_stride(self.kernel.store, self.kernel.inner, 1):
             return None
-        fitting = [
-            x
-            for x in self.per_element(body, self.kept)
-            if x.dtype == self.kernel.value.dtype and not isinstance(x, Lookup)
-        ]
-        best = min(fitting, key=partial(self.cost, later), default=None)
-        return (
-            best if best is not None and self.cost(later, best) + len(later) + 2 < self.cost(later, self.kept) else None
-        )
+        dtype = self.kernel.value.dtype
+        fitting = [x for x in self.per_element(body, kept) if x.dtype == dtype and not isinstance(x, Lookup)]
+        best = min(fitting, key=remaining, default=None)
+        return best if best is not None and remaining(best) + len(later) + 2 < remaining(kept) else None
 
-    def point(self, place: dict[Axis, Size], strip: Strip) -> Point:
-        known = dict(self.known)
-        if self.kept is not None:
-            known[self.kept] = self.reader.at(place, self.inner, strip).load(0, self.kernel.store)
-        return self.reader.at(place, self.inner, strip, known)
+    def emit(self) -> None:
+        k, reader, length = self.k, self.reader, self.kernel.inner.extent
+        wide, depth = reader.widest(self.kernel.inner), len(self.passes)
+        # carried[p] holds the folds of the row that is about to enter pass p.
+        self.carried = [{fold: Cell(k.constant(0, fold.dtype)) for fold in self.folds[:p]} for p in range(depth + 1)]
+        with k.pipelined_tasks(product(extents(self.kernel.axes)), depth) as self.stages:
+            totals = {fold: _Total(k, fold, wide) for fold in self.folds}
+            _accumulate(k, list(totals.values()), length // wide, lambda n: self.sweep(Strip(n * wide, wide), totals))
+            if not same(length % wide, 0):
+                totals = {fold: x.narrowed(tail_lanes(length, wide, reader.lanes)) for fold, x in totals.items()}
+                for strip in tail(k, length, wide, reader.lanes):
+                    self.sweep(strip, totals)
+            for number in reversed(range(len(self.folds))):
+                for fold, cell in self.carried[number + 1].items():
+                    new = fold is self.folds[number]
+                    cell.value = totals[fold].narrowed(1).cell.value if new else self.carried[number][fold].value
+            if not self.writes_row:
+                with self.row(depth - 1, depth) as point:
+                    point(None, None).store()
 
-    def reduce(self, place: dict[Axis, Size], fold: Fold, keep: Expr | None, prefetch: bool) -> Value:
-        k, length, combine = self.k, self.inner.extent, partial(_combine, self.k, fold)
+    @contextmanager
+    def row(self, stage: int, folded: int) -> Iterator[Callable[[Strip | None, Expr | None], Point]]:
+        """The row in one stage of the pipeline, if there is one, with its first folds known."""
+        kernel, reader = self.kernel, self.reader
+        with self.stages(stage) as task:
+            place = dict(zip(kernel.axes, unflatten(task, extents(kernel.axes)), strict=True))
 
-        def term(strip: Strip) -> Value:
-            point = self.point(place, strip)
-            value = point.vector(fold.parts[0])
-            if keep is not None:
-                point.store(point.value(keep))
-            if prefetch and len(self.folds) > 1:
-                self.prefetch_next_row(place, strip)
-            return value if strip.mask is None else k.select(strip.mask, value, _identity(k, fold, 1))
+            def point(strip: Strip | None, kept: Expr | None) -> Point:
+                known: dict[Expr, Value] = {fold: cell.value for fold, cell in self.carried[folded].items()}
+                if kept is not None:
+                    known[kept] = reader.at(place, kernel.inner, strip).load(0, kernel.store)
+                return reader.at(place, kernel.inner if strip else None, strip, known)
 
-        total = _accumulate(k, fold, length // self.wide, self.wide, lambda n: term(Strip(n * self.wide, self.wide)))
-        lanes = self.wide if same(length % self.wide, 0) else tail_lanes(length, self.wide, self.reader.lanes)
-        rest = Cell(k.fold(total, combine, lanes))
-        for strip in tail(k, length, self.wide, self.reader.lanes):
-            rest.value = combine(rest.value, term(strip))
-        return k.fold(rest.value, combine)
+            yield point
 
-    def prefetch_next_row(self, place: dict[Axis, Size], strip: Strip) -> None:
-        """The first pass over a row would wait for memory, and the busiest one leaves memory idle."""
-        length, (_, rows) = self.inner.extent, vector_axis(self.kernel.axes)
-        if isinstance(length, int) and length not in _PREFETCHED_ROW:
-            return
-        for load in self.loads:
-            if rows in load.axes and not load.parts and has_stride(load.offset, self.inner, 1):
-                for line in range(0, strip.lanes, 64 // load.dtype.itemsize):
-                    point = self.reader.at(place | {rows: place[rows] + 1, self.inner: strip.start + line})
-                    self.k.prefetch(self.reader.buffers[load.buffer], point.offset(load.offset))
+    def sweep(self, strip: Strip, totals: dict[Fold, _Total]) -> None:
+        for number, each in enumerate(self.passes):
+            with self.row(number, number) as at:
+                point = at(strip, each.kept)
+                if each.fold is None:
+                    point.store()
+                    continue
+                totals[each.fold].take(point.vector(each.body), strip.mask)
+                if each.keep is not None:
+                    point.store(point.value(each.keep))
