@@ -1,0 +1,86 @@
+"""Every op case against NumPy, on every path."""
+
+import numpy as np
+import pytest
+
+import monotensor as mt
+from tests.cases import FAMILIES
+from tests.paths import COMPILED, EAGER, assert_matches
+
+_CASES_IN_A_PROGRAM = {"elementwise": 16, "casts": 16, "products": 4, "attentions": 3}
+
+
+def _batches():
+    for family, cases in FAMILIES.items():
+        size = _CASES_IN_A_PROGRAM.get(family, 8)
+        for start in range(0, len(cases), size):
+            yield f"{family}{start}", cases[start : start + size]
+
+
+def _strided(array):
+    """The same values, transposed in memory and with gaps."""
+    return np.repeat(array.T[..., None], 2, -1)[..., 0].T
+
+
+def _check(case, sizes, arrays, got):
+    with np.errstate(all="ignore"):
+        want = case.reference(*arrays)
+    got, want = (x if isinstance(x, tuple) else (x,) for x in (got, want))
+    for number, (ours, theirs) in enumerate(zip(got, want, strict=True)):
+        scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=1) if case.cancels else 0
+        assert_matches(ours, theirs, case.tolerance, scale, f"{case.name} at {sizes}, result {number}")
+
+
+def _run(path, cases, turns):
+    """Make one program of the cases. Each turn holds the sizes of every case; a static program suits only one."""
+    functions, specs = [], []
+    for number, (case, sizes) in enumerate(zip(cases, turns[0], strict=True)):
+        functions.append(case.bind([mt.tensor(array) for array in case.arrays(sizes)]))
+        names = {name: f"{name}{number}" for name in sizes} if path.symbolic else sizes
+        specs.append([mt.Spec(x.shape_at(names), x.dtype) for x in case.operands if not x.weight])
+    program = path.prepare(lambda *given: [f(*inputs) for f, inputs in zip(functions, given, strict=True)], *specs)
+    for number, turn in enumerate(turns):
+        arrays = [case.arrays(sizes) for case, sizes in zip(cases, turn, strict=True)]
+        lay_out = _strided if number % 2 else np.asarray
+        inputs = [
+            [lay_out(array) for array, x in zip(own, case.operands, strict=True) if not x.weight]
+            for case, own in zip(cases, arrays, strict=True)
+        ]
+        for each in zip(cases, turn, arrays, program(*inputs), strict=True):
+            _check(*each)
+
+
+def _turns(cases):
+    return [[case.sizes[n % len(case.sizes)] for case in cases] for n in range(max(len(x.sizes) for x in cases))]
+
+
+def _parameters(paths):
+    """Every batch is quick on one compiled path, which changes from batch to batch."""
+    return [
+        pytest.param(path, cases, id=f"{name}-{path}", marks=() if quick else pytest.mark.full)
+        for number, (name, cases) in enumerate(_batches())
+        for path in paths
+        for quick in [path in (EAGER, COMPILED[number % len(COMPILED)])]
+    ]
+
+
+@pytest.mark.parametrize(("path", "cases"), _parameters([EAGER, *COMPILED]))
+def test_values(path, cases):
+    turns = _turns(cases)
+    _run(path, cases, turns if path.symbolic or path is EAGER else turns[:1])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("cases", [pytest.param(cases, id=name) for name, cases in _batches()])
+def test_values_at_the_other_static_sizes(cases):
+    """Each size needs a program of its own, so the targets take turns."""
+    static = [path for path in COMPILED if not path.symbolic]
+    pairs = [(case, sizes) for case in cases for sizes in case.sizes[1:]]
+    for number, start in enumerate(range(0, len(pairs), 8)):
+        some, turn = zip(*pairs[start : start + 8], strict=True)
+        _run(static[number % len(static)], some, [turn])
+
+
+def test_names_are_unique():
+    for cases in FAMILIES.values():
+        assert len({case.name for case in cases}) == len(cases)
