@@ -1,7 +1,9 @@
 """The memory plan: values whose lifetimes are disjoint share a slot of the workspace."""
 
+from bisect import bisect, insort
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 
 from monotensor.codegen.target import ALIGNMENT
 from monotensor.tensors.graph import Node
@@ -27,41 +29,37 @@ class Slot:
     """A stretch of the workspace, as long as the largest value that it ever holds."""
 
     nodes: list[Node] = field(default_factory=list)
+    lives: list[tuple[int, int]] = field(default_factory=list)  # the first and last step of each node, sorted
     needs: list[Size] = field(default_factory=list)  # the sizes of which none is known to cover another
-    typical: int = 0
 
-    def take(self, node: Node) -> None:
+    def is_free(self, life: tuple[int, int]) -> bool:
+        at = bisect(self.lives, life)
+        return (at == 0 or self.lives[at - 1][1] < life[0]) and (at == len(self.lives) or life[1] < self.lives[at][0])
+
+    def take(self, node: Node, life: tuple[int, int]) -> None:
         self.nodes.append(node)
+        insort(self.lives, life)
         size = byte_size(node)
         if not any(at_most(size, need) for need in self.needs):
             self.needs = [*(need for need in self.needs if not at_most(need, size)), size]
-            self.typical = max(self.typical, _typical(size))
 
     @property
     def size(self) -> Size:
-        largest: Size = 0
-        for need in self.needs:
-            largest = maximum(largest, need)
-        return aligned(largest)
+        return aligned(reduce(maximum, self.needs))
 
 
 def plan_slots(steps: Sequence[Sequence[Node]], placed: Collection[Node]) -> list[Slot]:
-    """Slots for the nodes that the steps touch, except those that have a place already."""
-    last_use = {node: number for number, nodes in enumerate(steps) for node in nodes}
-    slots: list[Slot] = []
-    free: list[Slot] = []
-    held: dict[Node, Slot] = {}
+    """Slots for the nodes that the steps touch, except those that have a place already.
+
+    The largest values choose first, so that they share with each other, and the smaller ones fill the gaps.
+    """
+    lives: dict[Node, tuple[int, int]] = {}
     for number, nodes in enumerate(steps):
-        for node in nodes:
-            if node not in placed and node not in held:
-                wanted = _typical(byte_size(node))
-                # The tightest slot that fits, else the one that must grow least. Ties go to the one still in cache.
-                fit = min(reversed(free), key=lambda s: (s.typical < wanted, abs(s.typical - wanted)), default=None)
-                if fit is None:
-                    slots.append(fit := Slot())
-                else:
-                    free.remove(fit)
-                fit.take(node)
-                held[node] = fit
-        free += [held.pop(node) for node in nodes if last_use[node] == number and node in held]
+        lives |= {node: (lives.get(node, (number,))[0], number) for node in nodes if node not in placed}
+    slots: list[Slot] = []
+    for node in sorted(lives, key=lambda node: -_typical(byte_size(node))):
+        slot = next((slot for slot in slots if slot.is_free(lives[node])), None)
+        if slot is None:
+            slots.append(slot := Slot())
+        slot.take(node, lives[node])
     return slots
