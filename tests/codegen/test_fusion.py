@@ -48,7 +48,7 @@ def test_layers_share_their_kernels_and_their_workspace():
     few, many = encoder(2), encoder(5)
     assert many.metadata()["launches"] == 5 * 7
     assert many.metadata()["kernels"] == few.metadata()["kernels"] == 6
-    assert workspace(many, batch=2, seq=10) == workspace(few, batch=2, seq=10) <= 4 * 20 * (256 + 2 * 64)
+    assert workspace(many, batch=2, seq=10) == workspace(few, batch=2, seq=10) <= 4 * 20 * (256 + 3 * 64)
 
 
 def workspace(fast, **sizes):

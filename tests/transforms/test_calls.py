@@ -169,7 +169,7 @@ def test_calls_keep_no_reference():
 
 def test_a_size_that_cannot_be_allocated_is_a_memory_error():
     outer = mt.specialize(lambda x: x[:, None, None] * x[:, None] * x, mt.Spec(("n",)))
-    with pytest.raises(MemoryError, match="3.55 PiB"):
+    with pytest.raises(MemoryError, match=r"3\.55 PiB"):
         outer(np.ones(100_000, np.float32))
     with pytest.raises(MemoryError, match="n = 3000000"):
         outer(np.ones(3_000_000, np.float32))
