@@ -20,7 +20,7 @@ _RECORD = ".monotensor-files.json"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
-def publish(built: Path, folder: Path) -> Path:
+def publish_package(built: Path, folder: Path) -> Path:
     """Copy a package to `folder`, and list it in the pyproject.toml there. Gives its new path."""
     package = folder / built.name
     folder.mkdir(parents=True, exist_ok=True)

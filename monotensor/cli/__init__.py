@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from monotensor.artifacts.processor import PORTABLE
-from monotensor.cli.build import Request, build
+from monotensor.cli.build import Request, run_stages
 from monotensor.cli.report import reporting
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -64,7 +64,7 @@ def specialize(
     """Compile a model, check it, and write it as a Python package and a C library."""
     request = Request(model, inputs or [], sizes or [], backend, name, output, weights, random_weights, target)
     with reporting() as report:
-        build(request, report)
+        run_stages(request, report)
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ from monotensor.artifacts.names import check_name
 from monotensor.artifacts.package import build_package
 from monotensor.artifacts.processor import instruction_sets
 from monotensor.artifacts.project import PROJECT, listed_artifacts
-from monotensor.artifacts.publish import publish, replaceable_files
+from monotensor.artifacts.publish import publish_package, replaceable_files
 from monotensor.cli.inputs import parse_inputs, parse_sizes, specs_for
 from monotensor.cli.locate import locate, split_reference
 from monotensor.cli.oracle import check_artifact
@@ -43,7 +43,7 @@ class Request:
     target: str
 
 
-def build(request: Request, report: Report) -> None:
+def run_stages(request: Request, report: Report) -> None:
     name = split_reference(request.model)[1].rpartition(".")[2].lower() if request.name is None else request.name
     # Whatever can be refused without the model is refused first, as loading and compiling take a while.
     check_name(name)
@@ -67,7 +67,7 @@ def build(request: Request, report: Report) -> None:
         else:
             verdict = f"NOT CHECKED: this CPU cannot run code for {request.target}"
         report.stage("Writing")
-        package = publish(built, request.output)
+        package = publish_package(built, request.output)
 
     lines = [f"\nWrote {package} ({(package / library_file(name)).stat().st_size / 1e6:.2f} MB)"]
     lines += [f"{name}.{signature_of(entry)}" for entry in plan.entries] + [verdict]

@@ -115,7 +115,12 @@ def _draw(
         for limit in _INTEGER_LIMITS:
             inputs = [_random(node, sizes, limit, generator) for node in graph.inputs[: len(entry.inputs)]]
             try:
-                return _Call(entry, graph, backend, inputs, state)
+                call = _Call(entry, graph, backend, inputs, state)
+                if any(np.isnan(x).any() for x in call.expected):
+                    # Agreeing on NaN proves little, and logarithms and roots give none between 0 and 1.
+                    inputs = [np.asarray(np.abs(x) % 1) if x.dtype.kind == "f" else x for x in inputs]
+                    call = _Call(entry, graph, backend, inputs, state)
+                return call
             except BoundsError as error:
                 reason = error.message
     raise BackendError(f"{entry.name} cannot be checked at the sizes {sizes}, even with integer inputs of 0: {reason}")
