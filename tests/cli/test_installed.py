@@ -15,7 +15,7 @@ CHECKOUT = Path(__file__).parents[2]
 @pytest.mark.full
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_command_builds_an_artifact(tmp_path, source):
-    origin = f"git+{CHECKOUT.as_uri()}"
+    origin = f"git+{CHECKOUT.as_uri()}".replace("///", "//localhost/")  # older pips need a host after "name @"
     if source == "wheel":
         run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, CHECKOUT)
         origin = next(tmp_path.glob("*.whl")).as_uri()
