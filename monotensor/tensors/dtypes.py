@@ -77,10 +77,12 @@ def unsigned_like(dtype: DType) -> DType:
 def as_dtype(dtype: DTypeLike) -> DType:
     """The supported, native-endian dtype that a NumPy dtype or its name stands for."""
     try:
-        return ELEMENTS[np.dtype(dtype).newbyteorder("=")].dtype
+        if dtype is not None:  # which NumPy takes for float64
+            return ELEMENTS[np.dtype(dtype).newbyteorder("=")].dtype
     except (KeyError, TypeError):
-        names = ", ".join(known.name for known in ELEMENTS)
-        raise DTypeError(f"{dtype!r} is not a supported element type; use one of {names}") from None
+        pass
+    names = ", ".join(known.name for known in ELEMENTS)
+    raise DTypeError(f"{dtype!r} is not a supported element type; use one of {names}")
 
 
 @cache

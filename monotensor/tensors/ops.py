@@ -80,8 +80,13 @@ class Elementwise(Op[P]):
 class View(Op[P]):
     """Each result element is one of the operand's. `source(index, shape, operand_shape, **attributes)` says which."""
 
-    def __init__(self, rule: Callable[Concatenate[AnyOp, P], Type], source: Callable[..., Shape]) -> None:
-        super().__init__(rule)
+    def __init__(
+        self,
+        rule: Callable[Concatenate[AnyOp, P], Type],
+        source: Callable[..., Shape],
+        definition: Callable[..., AnyTensor] | None = None,
+    ) -> None:
+        super().__init__(rule, definition)
         self.source = source
 
 

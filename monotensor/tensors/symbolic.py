@@ -7,11 +7,12 @@ have no answer yet, so code that means "the same expression" calls `same`.
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, Literal, Protocol, TypeAlias, cast, final
+from typing import Any, Literal, Protocol, TypeAlias, TypeVar, final
 
 import numpy as np
 
@@ -19,6 +20,25 @@ from monotensor.runtime.errors import ShapeError, TraceError
 
 LARGEST_SIZE = 2**48
 _PROOF_DEPTH = 10  # how many atoms a proof may eliminate: more proves more, in exponential time
+
+T = TypeVar("T")
+
+
+def _operators(
+    exact: Callable[[Size, Size], T], inexact: Callable[[Any, Any], Any]
+) -> tuple[Callable[[Symbolic, Size], T], Callable[[Symbolic, Size], T]]:
+    """An operator and its reflection. With a float they need the size's value; a tensor handles them itself."""
+
+    def apply(self: Symbolic, other: object, reflected: bool) -> Any:
+        if isinstance(other, int | np.integer):
+            other = int(other)  # NumPy's integers would wrap
+        elif isinstance(other, float | np.floating):
+            return inexact(other, int(self)) if reflected else inexact(int(self), other)
+        elif not isinstance(other, Symbolic):
+            return NotImplemented
+        return exact(other, self) if reflected else exact(self, other)
+
+    return lambda self, other: apply(self, other, False), lambda self, other: apply(self, other, True)
 
 
 class Symbolic:
@@ -34,73 +54,20 @@ class Symbolic:
     def __hash__(self) -> int:
         return hash(self.key)
 
-    def __add__(self, other: Size) -> Size:
-        if not _is_size(other):
-            return self._inexact("__add__", other)
-        return self if type(other) is int and other == 0 else _plus(self, other)
-
-    def __mul__(self, other: Size) -> Size:
-        if not _is_size(other):
-            return self._inexact("__mul__", other)
-        return self if type(other) is int and other == 1 else _times(self, other)
-
-    __radd__, __rmul__ = __add__, __mul__
+    __add__, __radd__ = _operators(lambda a, b: _sum(terms(a), terms(b)), operator.add)
+    __sub__, __rsub__ = _operators(lambda a, b: a + -b, operator.sub)
+    __mul__, __rmul__ = _operators(lambda a, b: _multiply(a, b), operator.mul)
+    __floordiv__, __rfloordiv__ = _operators(lambda a, b: _divide(a, b), operator.floordiv)
+    __mod__, __rmod__ = _operators(lambda a, b: a - a // b * b, operator.mod)
+    __truediv__, __rtruediv__ = _operators(lambda a, b: int(a) / int(b), operator.truediv)
+    __pow__, __rpow__ = _operators(lambda a, b: _power(a, b), operator.pow)
+    __le__, __ge__ = _operators(lambda a, b: _compare(a, "<=", b), operator.le)
+    __lt__, __gt__ = _operators(lambda a, b: _compare(a + 1, "<=", b), operator.lt)
+    __eq__ = _operators(lambda a, b: _compare(a, "==", b), operator.eq)[0]  # type: ignore[assignment]
+    __ne__ = _operators(lambda a, b: _compare(a, "!=", b), operator.ne)[0]  # type: ignore[assignment]
 
     def __neg__(self) -> Size:
         return self * -1
-
-    def __sub__(self, other: Size) -> Size:
-        return self + -other if _is_size(other) else self._inexact("__sub__", other)
-
-    def __rsub__(self, other: Size) -> Size:
-        return -self + other if _is_size(other) else self._inexact("__rsub__", other)
-
-    def __floordiv__(self, other: Size) -> Size:
-        return _floor(self, other) if _is_size(other) else self._inexact("__floordiv__", other)
-
-    def __rfloordiv__(self, other: Size) -> Size:
-        return _floor(other, self)
-
-    def __mod__(self, other: Size) -> Size:
-        return self - self // other * other if _is_size(other) else self._inexact("__mod__", other)
-
-    def __rmod__(self, other: Size) -> Size:
-        return other - other // self * self
-
-    def __truediv__(self, other: Any) -> Any:
-        return self._inexact("__truediv__", other)
-
-    def __rtruediv__(self, other: Any) -> Any:
-        return self._inexact("__rtruediv__", other)
-
-    def __pow__(self, other: Any) -> Any:
-        return product([self] * other) if isinstance(other, int) and other >= 0 else self._inexact("__pow__", other)
-
-    def _inexact(self, method: str, other: object) -> Size:
-        """Arithmetic with a float needs the value; a tensor handles it itself."""
-        if isinstance(other, int | float | np.number | Symbolic):
-            return cast(Size, getattr(float(int(self)), method)(float(other)))
-        return cast(Size, NotImplemented)
-
-    def __eq__(self, other: object) -> bool | Condition:  # type: ignore[override]
-        if isinstance(other, Symbolic) and self.key == other.key:
-            return True
-        return _compare(self, "==", other)
-
-    def __ne__(self, other: object) -> bool | Condition:  # type: ignore[override]
-        return _compare(self, "!=", other)
-
-    def __le__(self, other: Size) -> bool | Condition:
-        return _compare(self, "<=", other)
-
-    def __ge__(self, other: Size) -> bool | Condition:
-        return _compare(other, "<=", self)
-
-    def __lt__(self, other: Size) -> bool | Condition:
-        return _compare(self + 1, "<=", other)
-
-    def __gt__(self, other: Size) -> bool | Condition:
-        return _compare(other, "<=", self - 1)
 
     def __bool__(self) -> bool:
         return bool(self != 0)
@@ -221,10 +188,6 @@ class Polynomial(Symbolic):
         return Polynomial, (self.terms,)
 
 
-def _is_size(value: object) -> bool:
-    return isinstance(value, int | Symbolic | np.integer)
-
-
 def _depth(size: Size) -> int:
     return size.depth if isinstance(size, Symbolic) else 0
 
@@ -296,6 +259,20 @@ def _times(a: Size, b: Size) -> Size:
     return _sum((_monomial(m + n), c * d) for m, c in terms(a) for n, d in terms(b))
 
 
+def _multiply(a: Size, b: Size) -> Size:
+    return _sum((_monomial(m + n), c * d) for m, c in terms(a) for n, d in terms(b))
+
+
+def _divide(a: Size, b: Size) -> Size:
+    if same(b, 0):
+        raise ZeroDivisionError(f"cannot divide the size {a} by 0")
+    return _floor(-a, -b) if isinstance(b, int) and b < 0 else _floor(a, b)
+
+
+def _power(base: Size, exponent: Size) -> Any:
+    return product([base] * int(exponent)) if int(exponent) >= 0 else int(base) ** int(exponent)
+
+
 def _without(monomial: Monomial, factor: Monomial) -> Monomial | None:
     """`monomial / factor`, if that is a monomial."""
     left = list(monomial)
@@ -327,8 +304,6 @@ def linear(size: Size, atom: Symbolic) -> tuple[Size, Size] | None:
 
 @lru_cache(maxsize=1 << 14)
 def _floor(size: Size, divisor: Size) -> Size:
-    if isinstance(divisor, int | np.integer) and divisor <= 0:
-        return _floor(-size, -divisor) if divisor else 1 // 0
     if not at_most(0, divisor):
         raise TraceError(f"cannot divide by the size {divisor}, which may be negative; bound it with mt.Dim(min=...)")
     whole, rest = _long_division(size, divisor)
@@ -395,8 +370,9 @@ def substitute(size: Size, values: Mapping[Variable, Size]) -> Size:
         return size
     match size:
         case Floor(left, right):
-            divisor = substitute(right, values)
-            return substitute(left, values) // (1 if same(divisor, 0) else divisor)
+            divisor = substitute(right, values)  # a solved size may be negative where its guard fails
+            usable = at_most(0, divisor) and not same(divisor, 0)
+            return substitute(left, values) // (divisor if usable else maximum(divisor, 1))
         case Extreme(which, left, right):
             return (minimum if which == "min" else maximum)(substitute(left, values), substitute(right, values))
         case Polynomial(parts):
@@ -429,9 +405,9 @@ class Condition:
         )
 
 
-def _compare(left: Any, relation: Literal["==", "!=", "<="], right: Any) -> bool | Condition:
-    if not (_is_size(left) and _is_size(right)):
-        return NotImplemented  # type: ignore[no-any-return]
+def _compare(left: Size, relation: Literal["==", "!=", "<="], right: Size) -> bool | Condition:
+    if same(left, right):
+        return relation != "!="
     if relation == "<=":
         return at_most(left, right) or (not at_most(right + 1, left) and Condition(left, relation, right))
     if at_most(left + 1, right) or at_most(right + 1, left):

@@ -107,6 +107,11 @@ def _pack(backend: Backend, matrix: AnyTensor) -> AnyTensor:
     return matrix.reshape(*batch, depth, panels, width).swapaxes(-2, -3)
 
 
+def _unpack(backend: Backend, packed: AnyTensor, *, shape: Shape) -> AnyTensor:
+    *batch, panels, depth, width = packed.shape
+    return packed.swapaxes(-2, -3).reshape(*batch, depth, panels * width)[..., : shape[-1]]
+
+
 def packed_index(index: Shape, result: Shape, packed: Shape, **_: Any) -> Shape:
     *batch, row, column = index
     return (*batch, column // packed[-1], row, column % packed[-1])
@@ -114,4 +119,4 @@ def packed_index(index: Shape, result: Shape, packed: Shape, **_: Any) -> Shape:
 
 # (..., depth, columns) -> (..., panels, depth, width): each panel is contiguous. Kernels never read the padding.
 PACK = Op(_packed, _pack).named("pack")
-UNPACK: View[...] = View(lambda op, packed, *, shape: Type(shape, packed.dtype), packed_index).named("unpack")
+UNPACK: View[...] = View(lambda op, x, *, shape: Type(shape, x.dtype), packed_index, _unpack).named("unpack")

@@ -87,11 +87,14 @@ def arange(
     if step == 0:
         raise ShapeError("arange needs a step other than 0")
     if home.float_dtype in [scalar_dtype(value, home) for value in (start, stop, step)]:
-        count = max(math.ceil((float(stop) - float(start)) / step), 0)
+        if not math.isfinite(steps := (float(stop) - float(start)) / float(step)):
+            raise ShapeError(f"arange needs a finite number of steps, but got {start}, {stop} and {step}")
+        (count,) = as_shape("arange", max(math.ceil(steps), 0))
         values = cast(home.iota(size=count), float64) * step + start
         return cast(values, home.float_dtype if dtype is None else as_dtype(dtype))
     first, span = as_size("arange", start), as_size("arange", stop) - as_size("arange", start)
-    values = home.iota(size=maximum(ceil_div(span if step > 0 else -span, abs(int(step))), 0))
+    (count,) = as_shape("arange", maximum(ceil_div(span if step > 0 else -span, abs(int(step))), 0))
+    values = home.iota(size=count)
     if step != 1 or not same(first, 0):
         values = values * step + first
     return values if dtype is None else cast(values, as_dtype(dtype))

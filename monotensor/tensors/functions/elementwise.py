@@ -122,8 +122,10 @@ def pow(base: Operand, exponent: Operand) -> AnyTensor:
     if isinstance(exponent, int | float) and kind_of(x.dtype) is not Bool:
         if exponent in (1, 2, 3):
             return x if exponent == 1 else x * x if exponent == 2 else x * x * x
-        if exponent in (0.5, -0.5, -1) and kind_of(x.dtype) is Float:
-            return sqrt(x) if exponent == 0.5 else rsqrt(x) if exponent == -0.5 else reciprocal(x)
+        if exponent in (0.5, -1) and kind_of(x.dtype) is Float:  # NumPy's own shortcuts
+            return sqrt(x) if exponent == 0.5 else reciprocal(x)
+        if exponent == -0.5:  # unlike a root, a power takes -0 for 0 and -inf for inf
+            return rsqrt(where(x == -math.inf, math.inf, x + 0.0))
     return run(Backend.pow, x, power)
 
 

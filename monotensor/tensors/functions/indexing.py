@@ -10,12 +10,24 @@ from monotensor.runtime.errors import BoundsError, DTypeError, ShapeError
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.dispatch import backend_for, run
 from monotensor.tensors.dtypes import Int, int64, kind_of
-from monotensor.tensors.functions.operands import Operand, as_axis, as_size, as_tensor, is_tensor
+from monotensor.tensors.functions.operands import Operand, as_axis, as_size, as_tensor, cast, is_tensor
 from monotensor.tensors.guards import require
-from monotensor.tensors.symbolic import Size, Symbolic, at_most, ceil_div, maximum, minimum, resolve, same
+from monotensor.tensors.symbolic import (
+    LARGEST_SIZE,
+    Size,
+    Symbolic,
+    at_most,
+    ceil_div,
+    maximum,
+    minimum,
+    resolve,
+    same,
+)
 
 if TYPE_CHECKING:
     from monotensor.tensors.tensor import AnyTensor, B, D, K, Tensor
+
+_LONGEST_STEP = 16 * LARGEST_SIZE  # any longer one selects the same elements, and would overflow in a program
 
 
 def _counts_from_end(index: Size) -> bool:
@@ -43,6 +55,7 @@ def _span(item: slice, size: Size) -> tuple[Size, int, Size]:
     step = 1 if item.step is None else int(as_size("a slice", item.step))
     if step == 0:
         raise ShapeError("a slice's step cannot be 0")
+    step = max(-_LONGEST_STEP, min(step, _LONGEST_STEP))
     least = 0 if step > 0 else -1
     first, last = (0, size) if step > 0 else (size - 1, -1)
     start = first if item.start is None else _edge(item.start, size, least)
@@ -63,9 +76,9 @@ def _position(index: Any, size: Size) -> Size:
 
 
 def _as_indices(value: Any, beside: AnyTensor) -> AnyTensor:
-    if isinstance(value, list | tuple) and not np.size(value):
-        value = np.array(value, int64)
     indices = as_tensor(value, backend_for([beside]))
+    if isinstance(value, list | tuple) and same(indices.size, 0):
+        return cast(indices, int64)
     if kind_of(indices.dtype) is not Int:
         raise DTypeError(f"indices must be integers, not {indices.dtype}; to select with a mask, use mt.where")
     return indices

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Sequence
 from functools import reduce
@@ -27,6 +28,7 @@ AxisLike: TypeAlias = int | Sequence[int] | None
 
 SCALARS = (int, float, np.number, np.bool_, Symbolic)
 LARGEST_RANK = 32
+_MOST_ELEMENTS = 2**59  # whose bytes an int64 still counts
 
 
 def is_tensor(value: object) -> TypeGuard[AnyTensor]:
@@ -40,13 +42,14 @@ def copied(data: Any, backend: Backend, dtype: DType | None = None) -> AnyTensor
     except ValueError as error:
         raise ShapeError(f"cannot make a tensor from lists of uneven length: {error}") from None
     if not hasattr(data, "dtype"):
-        if dtype is not None and kind_of(dtype) is Int and array.dtype.kind in "iufO":
-            values = np.array(data, dtype=object)  # NumPy would make floats of a list that holds 1 and 2**63
-            if all(isinstance(value, int) for value in values.flat):
-                for value in (values.min(), values.max()) if values.size else ():
+        if array.dtype.kind in ("fO" if dtype is None else "iufO" if kind_of(dtype) is Int else ""):
+            values = np.array(data, dtype=object)  # NumPy would make floats of a list that holds -1 and 2**63
+            if values.size and all(isinstance(value, int) for value in values.flat):
+                dtype = backend.int_dtype if dtype is None else dtype
+                for value in (values.min(), values.max()):
                     _check_fits(value, dtype)
                 array = values.astype(dtype)
-        elif dtype is None and array.dtype.kind == "f":
+        if dtype is None and array.dtype.kind == "f":
             dtype = backend.float_dtype
     if array.dtype.kind == "f" and dtype is not None and kind_of(dtype) is Float:
         with np.errstate(over="ignore"):
@@ -70,9 +73,14 @@ def filled(backend: Backend, shape: Shape, value: Any, dtype: DType) -> AnyTenso
     """A tensor that holds one number, converted as `astype` would."""
     if isinstance(value, np.generic):
         value = value.item()
+    if isinstance(value, complex):
+        raise DTypeError(f"{value} is complex, and tensors hold only real numbers; use its .real and .imag")
     if isinstance(value, Symbolic):
-        if kind_of(dtype) is Int and not require(value <= int(limits(dtype)[1]), f"a size used as {dtype}"):
-            raise DTypeError(f"the size {value} does not fit {dtype}; use a wider type")
+        if kind_of(dtype) is Int:
+            low, high = limits(dtype)  # sizes are computed in int64, so there is no guard for a limit beyond that
+            fits = [value >= int(low), value <= int(min(high, limits(backend.int_dtype)[1]))]
+            if not all(require(condition, f"a size used as {dtype}") for condition in fits):
+                raise DTypeError(f"the size {value} does not fit {dtype}; use a wider type")
         return cast(backend.full(shape=shape, value=value, dtype=backend.int_dtype), dtype)
     if kind_of(dtype) is Int:
         if isinstance(value, float):
@@ -109,7 +117,7 @@ def promoted(
     """The operands as tensors of one dtype, by PyTorch's rule.
 
     Tensors with axes outrank those without, which outrank numbers; a lower rank matters only if its kind is higher.
-    `floats` asks for a float type. `exact` widens integers until every operand fits, as comparisons need.
+    `floats` asks for a float type. `exact` never cuts an integer down to fit, as comparisons need.
     `beside` is a further operand, which has a say only in the backend.
     """
     backend = backend_for((*values, beside))
@@ -129,10 +137,13 @@ def promoted(
     assert dtype is not None
     if floats and kind_of(dtype) is not Float:
         dtype = backend.float_dtype
-    if exact and kind_of(dtype) is Int and dtype.itemsize < 8:
-        low, high = limits(dtype)
-        if any(isinstance(x, Symbolic) or not low <= x <= high for x in numbers):
-            dtype = backend.int_dtype
+    if exact and kind_of(dtype) is Int and tensors and numbers:
+        (number,), (low, high) = numbers, limits(dtype)
+        if isinstance(number, Symbolic):
+            dtype = backend.int_dtype if dtype.itemsize < 8 else dtype
+        elif not low <= int(number) <= high:  # it lies beyond every element, as infinity does
+            operands = [x if is_tensor(x) else math.inf if number > 0 else -math.inf for x in operands]
+            dtype = backend.float_dtype
     return [cast(x, dtype) if is_tensor(x) else filled(backend, (), x, dtype) for x in operands]
 
 
@@ -144,10 +155,14 @@ def as_size(name: str, size: Any) -> Size:
     return operator.index(size)
 
 
+def _is_sequence(value: object) -> bool:
+    return isinstance(value, tuple | list | range) or (isinstance(value, np.ndarray) and value.ndim == 1)
+
+
 def as_sizes(name: str, sizes: Any) -> Shape:
     """One size, a sequence of sizes, or `*args` that hold either."""
-    sizes = sizes if isinstance(sizes, tuple | list) else (sizes,)
-    if len(sizes) == 1 and isinstance(sizes[0], tuple | list):
+    sizes = sizes if _is_sequence(sizes) else (sizes,)
+    if len(sizes) == 1 and _is_sequence(sizes[0]):
         sizes = sizes[0]
     if len(sizes) > LARGEST_RANK:
         raise ShapeError(f"{name} was given {len(sizes)} axes, but a tensor has at most {LARGEST_RANK}")
@@ -158,6 +173,8 @@ def as_shape(name: str, sizes: Any) -> Shape:
     shape = as_sizes(name, sizes)
     if not all(require(size >= 0, name) for size in shape):
         raise ShapeError(f"{name} needs sizes that are not negative, but got {shape}")
+    if math.prod([size for size in shape if isinstance(size, int) and size]) > _MOST_ELEMENTS:
+        raise MemoryError(f"{name} was given the shape {shape}, which is larger than any memory")
     return shape
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +15,7 @@ from monotensor.tensors.functions.operands import (
     as_axes,
     as_axis,
     as_shape,
+    as_size,
     as_sizes,
     as_tensor,
     promoted,
@@ -116,10 +117,11 @@ def split(x: Tensor[B, D, K], sections: int | Sequence[Size], axis: int = 0) -> 
     """As in NumPy: that many equal parts, or the parts between the given indices."""
     x = as_tensor(x)
     at = as_axis("split", axis, x.ndim)
-    if isinstance(sections, int):
-        if sections < 1 or not require(x.shape[at] % sections == 0, "split"):
-            raise ShapeError(f"cannot split axis {axis} of shape {x.shape} into {sections} equal parts; give indices")
-        sections = list(accumulate([x.shape[at] // sections] * (sections - 1)))
+    if not isinstance(sections, Iterable):
+        count = int(as_size("split", sections))
+        if count < 1 or not require(x.shape[at] % count == 0, "split"):
+            raise ShapeError(f"cannot split axis {axis} of shape {x.shape} into {count} equal parts; give indices")
+        sections = list(accumulate([x.shape[at] // count] * (count - 1)))
     edges = [None, *sections, None]
     parts: list[AnyTensor] = [x[(*[slice(None)] * at, slice(*edges[i : i + 2]))] for i in range(len(edges) - 1)]
     return parts
