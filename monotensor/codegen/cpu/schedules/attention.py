@@ -57,10 +57,11 @@ class _Task:
         self.tile = k.target.vector_registers // 4  # rows of sums that are held in registers
         self.queries, self.mixed = self.rows(int(kernel.width.extent)), self.rows(int(kernel.channel.extent))
         self.scores, self.biases = self.rows(_KEY_BLOCK), self.rows(_KEY_BLOCK * (kernel.query in kernel.bias.axes))
-        self.totals = self.rows(1)
+        self.totals = k.scratch(self.dtype, self.pitch)
 
     def rows(self, count: int) -> Buffer:
-        return self.k.scratch(self.dtype, int(ceil_div(count, 16)) * 16 * self.pitch if count > 1 else self.pitch)
+        """Whole squares of rows, since that is how they are transposed."""
+        return self.k.scratch(self.dtype, int(ceil_div(count, 16)) * 16 * self.pitch)
 
     def emit(self) -> None:
         k, kernel = self.k, self.kernel
