@@ -289,7 +289,61 @@ def attentions():
     yield Case("heads", partial(heads, mt.attention), wide(partial(heads, ref.attention)), operands, sizes, 32, True)
 
 
+def mixtures():
+    """Kernels whose values differ in width, graphs that outgrow one kernel, and sizes that are tied together."""
+
+    def case(name, function, operands, sizes, tolerance=0):
+        reference = partial(function, np)
+        return Case(name, partial(function, mt), reference, tuple(operands), sizes, tolerance, tolerance > 0)
+
+    def whole(shape, dtype, weight=False):
+        """Small whole numbers, on which float arithmetic is exact."""
+        return Operand(shape, dtype, lambda rng, shape, dtype: rng.integers(0, 4, shape), weight)
+
+    def long_chain(xp, x):
+        total = x
+        for step in range(150):
+            total = xp.maximum(total * 3, x) + step
+        return total
+
+    def shuffled(xp, x):
+        for _ in range(9):
+            x = x.T.reshape(x.shape)[:, ::-1]
+        return x.sum(1, keepdims=True) + x
+
+    rows = at("m", 13, 0, 1, 20)
+    for a, b in [("int8", "float64"), ("float64", "int8"), ("float32", "bool"), ("uint16", "float32")]:
+        for name, function in {
+            "transposed": lambda xp, x, y, b: x.T.astype(b) * y.T,
+            "row maximum": lambda xp, x, y, b: (x == x.max(1, keepdims=True)).astype(b) * y,
+            "column maximum": lambda xp, x, y, b: x.max(0).astype(b) * y.max(0),
+        }.items():
+            operands = [whole(("m", "n"), a), whole(("m", "n"), b)]
+            yield case(f"{name} {a} {b}", partial(function, b=b), operands, FILLED_GRIDS)
+        operands = [whole(("m", 9), a), whole((9, 83), a, True), whole(("m", 83), b)]
+        yield case(f"product {a} {b}", lambda xp, x, w, y, b=b: (x @ w).astype(b) * y, operands, rows)
+    for dtype in ("int8", "float64"):
+        # With equal scores and one key, attention repeats its values.
+        operands = (whole(("m", 4), "float32"), whole((1, 4), "float32"), whole((1, 37), "float32"))
+        function = lambda q, k, v, dtype=dtype: mt.attention(q, k, v).astype(dtype) + 1  # noqa: E731
+        reference = lambda q, k, v, dtype=dtype: v.repeat(len(q), 0).astype(dtype) + 1  # noqa: E731
+        yield Case(f"attention to {dtype}", function, reference, operands, rows)
+    yield case("long chain", long_chain, [Operand(("n",), "int32")], LENGTHS)
+    yield case("shuffled", shuffled, [Operand(("l", "m", "n"), "int64")], CUBES)
+    yield case("many parts", lambda xp, x: xp.concat([x + n for n in range(12)], axis=1), [MN], GRIDS)
+    operands = [whole(("m", 6), "int32"), whole((6, 1), "int32"), Operand((64, 20), weight=True)]
+    yield case("product as index", lambda xp, x, w, table: table[x @ w], operands, rows)
+    operands = [Operand(("m", 20)), Operand((20, 20), weight=True)]
+    yield case("positions", lambda xp, x, table: x + table[: x.shape[0]] - table[xp.arange(x.shape[0])], operands, rows)
+    yield case("last rows", lambda xp, x, table: x - table[20 - x.shape[0] :], operands, rows)
+    even = at("m n", (6, 3), (0, 0), (2, 1), (40, 20))
+    yield case("halves", lambda xp, x, y: x.reshape(-1, 2, 5).max(1) + y, [Operand(("m", 5)), Operand(("n", 5))], even)
+    yield case("odd and even", lambda xp, x, y: x[::2] * x[1::2] - y, [Operand(("m",)), Operand(("n",))], even)
+    operands = [Operand(("m", "n")), Operand(("l",))]
+    yield case("flat", lambda xp, x, y: y.reshape(x.shape) + x, operands, at("l m n", (15, 3, 5), (0, 0, 2), (1, 1, 1)))
+
+
 FAMILIES = {
     family.__name__: tuple(family())
-    for family in (elementwise, casts, views, gathers, reductions, norms, products, attentions)
+    for family in (elementwise, casts, views, gathers, reductions, norms, products, attentions, mixtures)
 }

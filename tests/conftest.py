@@ -3,7 +3,9 @@
 import pytest
 
 from monotensor.codegen.loops import ir
-from monotensor.codegen.loops.builder import Builder
+from monotensor.codegen.loops.builder import Builder, Value
+from monotensor.runtime.status import INDEX_OUT_OF_RANGE
+from monotensor.tensors.symbolic import at_most
 from tests.paths import COMPILED, EAGER, TARGETS
 
 
@@ -20,6 +22,31 @@ def _private_cache_and_verified_ir(tmp_path_factory):
         patch.setenv("MONOTENSOR_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setattr(Builder, "finish", verified)
         yield
+
+
+@pytest.fixture
+def checked_scratch(monkeypatch, tmp_path):
+    """Make a call fail if a kernel strays outside its own arrays. Those are on the stack, where no guard page is."""
+
+    def check(k, buffer, offset, lanes, mask):
+        if buffer.length is None or isinstance(offset, Value):
+            return
+        last = buffer.length - (lanes if mask is None else 1)
+        if not (at_most(0, offset) and at_most(offset, last)):
+            with k.when((k.size(offset) < 0) | (k.size(offset) > last)):
+                k.fail(INDEX_OUT_OF_RANGE)
+
+    def load(k, buffer, offset, lanes=1, mask=None, plain=Builder.load):
+        check(k, buffer, offset, lanes, mask)
+        return plain(k, buffer, offset, lanes, mask)
+
+    def store(k, buffer, offset, value, mask=None, plain=Builder.store):
+        check(k, buffer, offset, value.lanes, mask)
+        plain(k, buffer, offset, value, mask)
+
+    monkeypatch.setenv("MONOTENSOR_CACHE", str(tmp_path))
+    monkeypatch.setattr(Builder, "load", load)
+    monkeypatch.setattr(Builder, "store", store)
 
 
 def _parameter(path):

@@ -1,10 +1,13 @@
 """Every op case against NumPy, on every path."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 import monotensor as mt
 from tests.cases import FAMILIES
+from tests.guard_pages import guarded
 from tests.paths import COMPILED, EAGER, assert_matches
 
 _CASES_IN_A_PROGRAM = {"elementwise": 16, "casts": 16, "products": 4, "attentions": 3}
@@ -41,7 +44,7 @@ def _run(path, cases, turns):
     program = path.prepare(lambda *given: [f(*inputs) for f, inputs in zip(functions, given, strict=True)], *specs)
     for number, turn in enumerate(turns):
         arrays = [case.arrays(sizes) for case, sizes in zip(cases, turn, strict=True)]
-        lay_out = _strided if number % 2 else np.asarray
+        lay_out = _strided if number % 3 == 2 else partial(guarded, side=("end", "start")[number % 3])
         inputs = [
             [lay_out(array) for array, x in zip(own, case.operands, strict=True) if not x.weight]
             for case, own in zip(cases, arrays, strict=True)
@@ -71,14 +74,21 @@ def test_values(path, cases):
 
 
 @pytest.mark.full
+@pytest.mark.usefixtures("checked_scratch")
 @pytest.mark.parametrize("cases", [pytest.param(cases, id=name) for name, cases in _batches()])
 def test_values_at_the_other_static_sizes(cases):
-    """Each size needs a program of its own, so the targets take turns."""
+    """Each size needs a program of its own, so the targets take turns. Scratch is checked on the way."""
     static = [path for path in COMPILED if not path.symbolic]
     pairs = [(case, sizes) for case in cases for sizes in case.sizes[1:]]
     for number, start in enumerate(range(0, len(pairs), 8)):
         some, turn = zip(*pairs[start : start + 8], strict=True)
         _run(static[number % len(static)], some, [turn])
+
+
+@pytest.mark.usefixtures("checked_scratch")
+def test_attention_with_one_channel_stays_inside_its_scratch(compiled_path):
+    cases = [case for case in FAMILIES["attentions"] if case.name == "widths 1 1"]
+    _run(compiled_path, cases, _turns(cases)[:1])
 
 
 def test_names_are_unique():
