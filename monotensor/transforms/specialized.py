@@ -128,7 +128,10 @@ class Specialized(Session):
         return next(iter(functions.values())) if len(functions) == 1 else SimpleNamespace(**functions)
 
     def save(self, folder: str | os.PathLike[str], name: str = "model", target: str | None = None) -> Path:
-        """Write a package that runs without monotensor, by default on any CPU of this platform. Gives its folder."""
+        """Write a package that runs without monotensor, and give its folder.
+
+        Unless a target is named here or was named to `specialize`, it runs on any CPU of this platform.
+        """
         from monotensor.artifacts import write_artifact
 
         return write_artifact(self._plan, Path(folder), name, target or self._target_name)
