@@ -4,12 +4,13 @@ import traceback
 from pathlib import Path
 
 _OWN_CODE = Path(__file__).parent.parent
+_GO_BETWEENS = ("contextlib.py", "_ufunc_config.py", "<frozen ")  # such frames come between our own
 
 
 def _user_line() -> str:
     for frame, line in traceback.walk_stack(None):
         path = Path(frame.f_code.co_filename)
-        if not path.is_relative_to(_OWN_CODE) and not path.name.startswith(("contextlib.py", "<frozen ")):
+        if not path.is_relative_to(_OWN_CODE) and not path.name.startswith(_GO_BETWEENS):
             return f"\n  at {path}:{line}"
     return ""
 

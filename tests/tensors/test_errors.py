@@ -82,6 +82,12 @@ def test_python_cannot_see_what_only_a_call_knows(function, message):
         mt.specialize(function, mt.Spec(("n",)))
 
 
+def test_an_error_from_inside_an_eager_operation_names_the_users_line():
+    with pytest.raises(mt.BoundsError, match=r"index 5 .* size 2") as caught:
+        mt.tensor(X)[[5]]
+    assert __file__ in caught.value.location
+
+
 def test_only_one_element_is_a_number():
     with pytest.raises(mt.ShapeError, match=r"shape \(2, 3\) is not one value"):
         bool(mt.tensor(X))
