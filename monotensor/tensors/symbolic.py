@@ -54,9 +54,9 @@ class Symbolic:
     def __hash__(self) -> int:
         return hash(self.key)
 
-    __add__, __radd__ = _operators(lambda a, b: _plus(a, b), operator.add)
+    __add__, __radd__ = _operators(lambda a, b: _add(a, b), operator.add)
     __sub__, __rsub__ = _operators(lambda a, b: a + -b, operator.sub)
-    __mul__, __rmul__ = _operators(lambda a, b: _times(a, b), operator.mul)
+    __mul__, __rmul__ = _operators(lambda a, b: _multiply(a, b), operator.mul)
     __floordiv__, __rfloordiv__ = _operators(lambda a, b: _divide(a, b), operator.floordiv)
     __mod__, __rmod__ = _operators(lambda a, b: a - a // b * b, operator.mod)
     __truediv__, __rtruediv__ = _operators(lambda a, b: int(a) / int(b), operator.truediv)
@@ -257,6 +257,14 @@ def _plus(a: Size, b: Size) -> Size:
 @lru_cache(maxsize=1 << 14)
 def _times(a: Size, b: Size) -> Size:
     return _sum((_monomial(m + n), c * d) for m, c in terms(a) for n, d in terms(b))
+
+
+def _add(a: Size, b: Size) -> Size:
+    return _plus(a, b)  # mypy cannot type a cached function that a class body names before its definition
+
+
+def _multiply(a: Size, b: Size) -> Size:
+    return _times(a, b)
 
 
 def _divide(a: Size, b: Size) -> Size:
