@@ -260,11 +260,11 @@ def _times(a: Size, b: Size) -> Size:
 
 
 def _add(a: Size, b: Size) -> Size:
-    return _plus(a, b)  # mypy cannot type a cached function that a class body names before its definition
+    return a if type(b) is int and b == 0 else b if type(a) is int and a == 0 else _plus(a, b)
 
 
 def _multiply(a: Size, b: Size) -> Size:
-    return _times(a, b)
+    return a if type(b) is int and b == 1 else b if type(a) is int and a == 1 else _times(a, b)
 
 
 def _divide(a: Size, b: Size) -> Size:
