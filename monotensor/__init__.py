@@ -115,6 +115,7 @@ from monotensor.tensors.selection import available_backends, get_backend, set_ba
 from monotensor.tensors.state import Param, State
 from monotensor.tensors.symbolic import Dim
 from monotensor.tensors.tensor import B, D, K, Tensor
+from monotensor.transforms.control_flow import cond, scan, while_loop
 from monotensor.transforms.spec import Spec
 
 if TYPE_CHECKING:
@@ -194,6 +195,7 @@ __all__ = [
     "ceil",
     "clip",
     "concat",
+    "cond",
     "cos",
     "cosh",
     "divide",
@@ -258,6 +260,7 @@ __all__ = [
     "round",
     "rsqrt",
     "save",
+    "scan",
     "set_backend",
     "sigmoid",
     "sign",
@@ -287,6 +290,7 @@ __all__ = [
     "use_backend",
     "var",
     "where",
+    "while_loop",
     "zeros",
     "zeros_like",
 ]  # fmt: skip

@@ -7,6 +7,7 @@ from monotensor.codegen import maths
 from monotensor.codegen.loops.builder import Builder, Cell, Value
 from monotensor.codegen.loops.ir import Operation
 from monotensor.tensors.dtypes import DType, bool_, limits, unsigned_like
+from monotensor.tensors.threefry import INJECTIONS, PARITY, ROTATIONS
 
 Lowering = Callable[..., Value]
 
@@ -69,6 +70,17 @@ def _shift(operation: Operation, k: Builder, x: Value, count: Value) -> Value:
     return k.select(inside, k.compute(operation, x, count), 0)
 
 
+def _threefry(k: Builder, key0: Value, key1: Value, a: Value, b: Value) -> Value:
+    keys = (key0, key1, key0 ^ key1 ^ PARITY)
+    a, b = a + key0, b + key1
+    for turn in range(1, INJECTIONS + 1):
+        for bits in ROTATIONS[(turn - 1) % 2]:
+            a += b
+            b = (b << bits | b >> 32 - bits) ^ a
+        a, b = a + keys[turn % 3], b + (keys[(turn + 1) % 3] + turn)
+    return a ^ b
+
+
 _OR, _AND = _instruction("or"), _instruction("and")
 
 LOWERINGS: dict[str, Lowering] = {
@@ -92,6 +104,7 @@ LOWERINGS: dict[str, Lowering] = {
     "bitwise_left_shift": partial(_shift, "shift_left"),
     "bitwise_right_shift": partial(_shift, "shift_right"),
     "exp_nonpositive": maths.exp_nonpositive,
+    "threefry": _threefry,
     "where": Builder.select,
     "first": lambda k, x, *checked: x,
 }

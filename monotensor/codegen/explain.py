@@ -1,12 +1,14 @@
 """A program in words, at any stage of the compiler."""
 
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Literal, TypeAlias, get_args
 
 from monotensor.codegen.cpu.llvm.entry import render_program
 from monotensor.codegen.cpu.llvm.toolchain import assembly
 from monotensor.codegen.cpu.schedules import schedule
-from monotensor.codegen.plan import EntryPlan, Launch, Plan
+from monotensor.codegen.plan import EntryPlan, Plan
+from monotensor.codegen.steps import Branch, Launch, Loop, Place, Step
 from monotensor.codegen.target import Target
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.ops import View
@@ -32,10 +34,23 @@ def _entry(plan: EntryPlan, numbers: dict[str, int]) -> list[str]:
     lines = [signature_of(plan), *[f"  needs {size.low} <= {size} <= {size.high}" for size in bounded]]
     lines += [f"  needs {guard}" for guard in plan.entry.guards]
     lines.append(f"  {len(plan.launches)} launches, {len(plan.slots)} workspace slots")
-    for launch in plan.launches:
-        lines.append(f"  kernel{numbers[launch.kernel.key]}  {summary(launch)}")
-        lines.append(f"      stored because {launch.reason}")
-    return lines
+    return [*lines, *_steps(plan.steps, numbers, "  ")]
+
+
+def _steps(steps: Sequence[Step], numbers: dict[str, int], indent: str) -> Iterator[str]:
+    for step in steps:
+        match step:
+            case Launch():
+                yield f"{indent}kernel{numbers[step.kernel.key]}  {summary(step)}"
+                yield f"{indent}    stored because {step.reason}"
+            case Loop(_, limit, body, after):
+                yield f"{indent}while:" if isinstance(limit, Place) else f"{indent}repeat {limit} times:"
+                yield from _steps(body, numbers, indent + "  ")
+                yield from _steps(after, numbers, indent)
+            case Branch(_, if_true, if_false):
+                for head, inside in (("if:", if_true), ("else:", if_false)):
+                    yield indent + head
+                    yield from _steps(inside, numbers, indent + "  ")
 
 
 def explain(plan: Plan, target: Target, stage: Stage) -> str:

@@ -1,45 +1,16 @@
-"""The plan of a program: which kernels each entry point launches, and where every buffer lies."""
+"""The plan of a program: the steps of each entry point, and where every buffer lies."""
 
-from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeAlias
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from numpy.typing import NDArray
 
-from monotensor.codegen.kernels.assemble import assemble
-from monotensor.codegen.kernels.fusion import COPY, fuse
-from monotensor.codegen.kernels.kinds import Kernel
-from monotensor.codegen.memory import Slot, aligned, plan_slots
+from monotensor.codegen.memory import Slot, aligned, byte_size, plan_slots
 from monotensor.codegen.source import EntryPoint, Source
-from monotensor.tensors.graph import CONSTANT, INPUT, Graph, Node
-from monotensor.tensors.symbolic import Size, key, product, same
-
-
-@dataclass(frozen=True, eq=False)
-class Place:
-    """A byte offset into the weights, state or workspace, or the number of an input or output."""
-
-    region: Literal["weights", "state", "workspace", "inputs", "outputs"]
-    at: Size
-
-    def __repr__(self) -> str:
-        return f"{self.region}[{self.at}]"
-
-
-@dataclass(frozen=True, eq=False)
-class Launch:
-    kernel: Kernel
-    buffers: tuple[Place, ...]
-    target: Node
-    fused: tuple[Node, ...]
-    reason: str  # why its result is stored, not fused into its users
-
-
-@dataclass(frozen=True)
-class Check:
-    """Return if a kernel has failed. State is written only after this, so a failed call leaves it as it was."""
-
-
-Step: TypeAlias = Launch | Check
+from monotensor.codegen.steps import Check, Launch, Loop, Place, Step, Stepper, Storage, blocks, flat, places, temporary
+from monotensor.tensors.graph import Graph, Node
+from monotensor.tensors.symbolic import Size, key, variables
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,12 +19,32 @@ class EntryPlan:
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]
     steps: tuple[Step, ...]
-    slots: tuple[Slot, ...]
+    slots: tuple[Slot[Storage], ...]
+    starts: dict[Storage, Size]  # in the workspace
     workspace_bytes: Size
 
     @property
     def launches(self) -> list[Launch]:
-        return [step for step in self.steps if isinstance(step, Launch)]
+        return [step for step in flat(self.steps) if isinstance(step, Launch)]
+
+    def offset(self, place: Place) -> Size:
+        """In bytes, from the start of the place's region, or of its input or output."""
+        storage = place.storage
+        return place.offset + (0 if storage.region in ("inputs", "outputs") else self.starts.get(storage, storage.at))
+
+    def key(self) -> Iterator[str]:
+        yield f"entry {[key(size) for size in (*self.entry.sizes, self.workspace_bytes)]} {self.entry.returns}"
+        for c in (guard.condition for guard in self.entry.guards):
+            yield f"guard {key(c.left)} {c.relation} {key(c.right)}"
+        for role, nodes in (("input", self.inputs), ("output", self.outputs)):
+            yield from (f"{role} {node.dtype} {[key(size) for size in node.shape]}" for node in nodes)
+        for step in flat(self.steps):
+            where = [(x.storage.region, x.storage.at, key(self.offset(x))) for x in places(step)]
+            yield f"{type(step).__name__} {where} {list(map(len, blocks(step)))}"
+            if isinstance(step, Launch):
+                yield step.kernel.key
+            elif isinstance(step, Loop):
+                yield f"{step.counter} {isinstance(step.limit, Place) or key(step.limit)}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,25 +65,13 @@ class Plan:
 
     def contents(self) -> list[tuple[int, NDArray[Any]]]:
         """The arrays that make up the weights, by offset."""
-        arrays = [(at, node.data) for node, at in self.weights.items() if node.data is not None]
+        arrays = {at: node.data for node, at in self.weights.items() if node.data is not None and node.data.size}
         initial = [(at, self.source.state[name]) for name, at in self.state.items() if at < self.initial_bytes]
-        return arrays + [(self.initial_offset + at, array) for at, array in initial]
+        return [*arrays.items(), *[(self.initial_offset + at, array) for at, array in initial]]
 
     def key(self) -> str:
         """Everything that the generated code depends on. The values of weights are no part of it."""
-        lines = []
-        for plan in self.entries:
-            conditions = [guard.condition for guard in plan.entry.guards]
-            lines.append(f"entry {[key(size) for size in (*plan.entry.sizes, plan.workspace_bytes)]}")
-            lines += [f"guard {key(c.left)} {c.relation} {key(c.right)}" for c in conditions]
-            for role, nodes in (("input", plan.inputs), ("output", plan.outputs)):
-                lines += [f"{role} {node.dtype} {[key(size) for size in node.shape]}" for node in nodes]
-            for step in plan.steps:
-                launch = step if isinstance(step, Launch) else None
-                lines.append(
-                    f"{launch.kernel.key} {[(x.region, key(x.at)) for x in launch.buffers]}" if launch else "check"
-                )
-        return "\n".join(lines)
+        return "\n".join(line for plan in self.entries for line in plan.key())
 
 
 def plan_program(source: Source) -> Plan:
@@ -104,7 +83,7 @@ def plan_program(source: Source) -> Plan:
         state_bytes += int(aligned(source.state[name].nbytes))
         initial_bytes = initial_bytes if is_zero[name] else state_bytes
     weights = _Weights()
-    entries = tuple(_plan_entry(entry, graph, weights, state) for entry, graph in source)
+    entries = tuple(_plan_entry(entry, graph, Stepper(weights.place), state) for entry, graph in source)
     return Plan(source, entries, weights.offsets, state, state_bytes, weights.end, initial_bytes)
 
 
@@ -112,60 +91,49 @@ class _Weights:
     def __init__(self) -> None:
         self.offsets: dict[Node, int] = {}
         self.end = 0
+        self._by_array: dict[int, int] = {}  # nodes in different bodies may hold one array
 
     def place(self, node: Node) -> Place:
-        if node not in self.offsets:
-            assert node.data is not None
-            self.offsets[node] = self.end
+        assert node.data is not None
+        if id(node.data) not in self._by_array:
+            self._by_array[id(node.data)] = self.end
             self.end += int(aligned(node.data.nbytes))
-        return Place("weights", self.offsets[node])
+        self.offsets[node] = self._by_array[id(node.data)]
+        return Place(Storage("weights", self.offsets[node]))
 
 
-def _copy(node: Node) -> Node:
-    return Node(COPY, (node,), {}, node.shape, node.dtype)
-
-
-def _plan_entry(entry: EntryPoint, graph: Graph, weights: _Weights, state: dict[str, int]) -> EntryPlan:
-    # Each result and each new state is computed into a buffer of its own.
-    results: dict[Node, None] = {}
-    for node in graph.outputs:
-        results[_copy(node) if node in results or node.op in (INPUT, CONSTANT) else node] = None
-    graph = replace(graph, outputs=tuple(results))
+def _plan_entry(entry: EntryPoint, graph: Graph, stepper: Stepper, state: dict[str, int]) -> EntryPlan:
     inputs, outputs = graph.inputs[: len(entry.inputs)], graph.outputs[: entry.outputs]
     updates = graph.outputs[entry.outputs :]
-    commit = Graph(tuple(Node(INPUT, (), {}, x.shape, x.dtype) for x in updates), ())
-    commit = replace(commit, outputs=tuple(map(_copy, commit.inputs)))
+    reads, writes = ([Place(Storage("state", state[name])) for name in names] for names in (entry.reads, entry.writes))
+    # New state is computed into the workspace, and copied over the old only once nothing can fail.
+    pending = [temporary(byte_size(node)) for node in updates]
+    given = [Place(Storage("inputs", number)) for number in range(len(inputs))]
+    results = [Place(Storage("outputs", number)) for number in range(len(outputs))]
+    steps = stepper.steps(graph, given + reads, results + pending)
+    if updates:
+        steps += [Check(), *stepper.copies(updates, pending, writes)]
 
-    places = {node: Place("inputs", number) for number, node in enumerate(inputs)}
-    places |= {node: Place("outputs", number) for number, node in enumerate(outputs)}
-    in_state = zip((*graph.inputs[len(inputs) :], *commit.outputs), (*entry.reads, *entry.writes), strict=True)
-    places |= {node: Place("state", state[name]) for node, name in in_state}
-
-    alias = dict(zip(commit.inputs, updates, strict=True))
-    work, writes = _launches(graph), _launches(commit)
-    touched = [tuple(alias.get(node, node) for node in nodes) for _, nodes in (*work, *writes)]
-    places |= {node: weights.place(node) for nodes in touched for node in nodes if node.op is CONSTANT}
-    slots = plan_slots(touched, places)
+    touched = [[x for x in storages if x.region == "workspace"] for storages in _touched(steps, set())]
+    slots = plan_slots(touched, lambda storage: storage.size)
+    starts: dict[Storage, Size] = {}
     end: Size = 0
     for slot in slots:
-        places |= dict.fromkeys(slot.nodes, Place("workspace", end))
+        starts |= dict.fromkeys(slot.items, end)
         end += slot.size
-
-    steps: list[Step] = [
-        replace(launch, buffers=tuple(places[node] for node in nodes))
-        for (launch, _), nodes in zip((*work, *writes), touched, strict=True)
-    ]
-    steps[len(work) : len(work)] = [Check()] * bool(writes)
-    return EntryPlan(entry, inputs, outputs, tuple(steps), tuple(slots), end)
+    return EntryPlan(entry, inputs, outputs, tuple(steps), tuple(slots), starts, end)
 
 
-def _launches(graph: Graph) -> list[tuple[Launch, tuple[Node, ...]]]:
-    """The launches of a graph, still without places, each with the nodes in its buffers."""
-    fusion = fuse(graph)
-    launches = []
-    for group in fusion.groups:
-        if not same(product(group.root.shape), 0):
-            kernel, nodes = assemble(group)
-            fused = tuple(dict.fromkeys(node for node, _ in reversed(group.members.values())))
-            launches.append((Launch(kernel, (), group.target, fused, fusion.stored[group.target]), nodes))
-    return launches
+def _touched(steps: Sequence[Step], seen: set[Storage]) -> Iterator[list[Storage]]:
+    """The buffers that each moment needs. What a loop takes from before, or fills step by step, spans all of it."""
+    for step in steps:
+        own = [place.storage for place in places(step)]
+        if isinstance(step, Loop):
+            inside = [place for each in flat(step.body) for place in places(each)]
+            own += [x.storage for x in inside if x.storage in seen or step.counter in variables(x.offset)]
+        seen.update(own)
+        yield own
+        for block in blocks(step):
+            yield from _touched(block, seen)
+        if isinstance(step, Loop):
+            yield own

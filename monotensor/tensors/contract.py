@@ -9,7 +9,7 @@ import math
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
-from monotensor.tensors import rules
+from monotensor.tensors import rules, windows
 from monotensor.tensors.dtypes import ANY, BITS, BOOL, FLOAT, INT, NUMBER, bool_, int64, limits
 from monotensor.tensors.ops import AnyOp, Elementwise, Op, Reduction, View, composed, elementwise
 from monotensor.tensors.symbolic import product, same
@@ -38,6 +38,13 @@ class TensorOps(ABC):
     strided_slice = View(rules.strided_slice, rules.slice_source)
     concat = Op(rules.concat)
     gather = Op(rules.gather)  # x[i, j, ...]: broadcast index tensors, one for each of the leading axes
+    # The reverse of `gather`, in the order of the indices. `combine` is "set", or names an elementwise operation.
+    scatter = Op(rules.scatter)
+    unfold = View(windows.unfold, windows.unfold_source)  # `axis` counts windows, and a new last axis runs along each
+    pad = Op(rules.pad)
+    # These two take an offset of rank 0 for each of `axes`. It is checked: never clamped, nor counted from the end.
+    dynamic_slice = Op(rules.dynamic_slice)
+    dynamic_update_slice = Op(rules.dynamic_update_slice)
 
     add = elementwise(ANY)
     subtract = elementwise(NUMBER)
@@ -64,6 +71,12 @@ class TensorOps(ABC):
     max = Reduction(rules.reduction(needs_elements=True), "maximum", lambda dtype: limits(dtype)[0])
     min = Reduction(rules.reduction(needs_elements=True), "minimum", lambda dtype: limits(dtype)[1])
     matmul = Op(rules.matmul)
+    cumulative = Op(rules.like_first)  # along `axis`; `combine` is "add", "multiply", "maximum" or "minimum"
+
+    # Along the last axis. NaN is greater than everything, -0 equals 0, and equal elements keep their order.
+    sort = Op(rules.like_first)  # ascending; it may put -0 and 0 in any order
+    argsort = Op(rules.argsort)
+    top_k = Op(rules.top_k)  # the first `k` of `argsort(descending=largest)`
 
     @composed(rules.reduction(needs_elements=True, result=int64))
     def argmax(self: Any, x: AnyTensor, *, axes: Axes) -> AnyTensor:
@@ -124,6 +137,7 @@ class IntTensorOps(TensorOps):
     iota = Op(rules.iota)  # 0, 1, ..., size - 1
     bitwise_left_shift = elementwise(INT)
     bitwise_right_shift = elementwise(INT)
+    threefry = elementwise(INT)  # of uint32: two words of key and two of counter give the block's two words, xored
 
 
 class BoolTensorOps(TensorOps):
@@ -153,6 +167,11 @@ class ModuleOps(TensorOps):
     def layer_norm(self, x: AnyTensor, *, axes: Axes, eps: float) -> AnyTensor:
         centred = x - x.mean(axes, keepdims=True)
         return centred * (1 / ((centred * centred).mean(axes, keepdims=True) + eps).sqrt())
+
+    # As in PyTorch, without the bias, and with a padding for each side.
+    conv = Op(windows.conv, windows.plain_conv)
+    conv_transpose = Op(windows.conv_transpose, windows.plain_conv_transpose)
+    pool = Op(windows.pool, windows.plain_pool)
 
     @composed(rules.attention)
     def attention(

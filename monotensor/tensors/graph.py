@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from textwrap import indent
 from typing import Any, final
 
 from numpy.typing import NDArray
@@ -13,17 +14,20 @@ from numpy.typing import NDArray
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.dispatch import TRANSFORM, backend_for, setting
 from monotensor.tensors.dtypes import DType
-from monotensor.tensors.ops import AnyOp, Op, Type
+from monotensor.tensors.ops import AnyOp, Control, Op, Type
 from monotensor.tensors.symbolic import Shape, Size, Symbolic, Variable, substitute
 from monotensor.tensors.tensor import AnyTensor
 
+_UNSHOWN = ("shape", "dtype", "bodies")
 
-def _leaf(op: AnyOp, /, *, shape: Shape, dtype: DType, **_: Any) -> Type:
+
+def _stated(op: AnyOp, /, *operands: AnyTensor, shape: Shape, dtype: DType, **_: Any) -> Type:
     return Type(shape, dtype)
 
 
-INPUT = Op(_leaf).named("input")  # an argument, or the value of a `State` when the call starts
-CONSTANT = Op(_leaf).named("constant")  # a weight; its values are the node's `data`
+INPUT = Op(_stated).named("input")  # an argument, or the value of a `State` when the call starts
+CONSTANT = Op(_stated).named("constant")  # a weight; its values are the node's `data`
+PROJECT = Op(_stated).named("project")  # result number `index` of a control-flow node
 
 
 @final
@@ -51,6 +55,8 @@ class Node:
         def change(value: Any) -> Any:
             if isinstance(value, tuple):
                 return tuple(map(change, value))
+            if isinstance(value, Graph):
+                return value.resized(sizes)
             return substitute(value, sizes) if isinstance(value, Symbolic) else value
 
         attributes = {name: change(value) for name, value in self.attributes.items()}
@@ -94,6 +100,12 @@ class Graph:
     def names(self) -> dict[Node, str]:
         return {node: f"%{number}" for number, node in enumerate(self.nodes)}
 
+    def resized(self, sizes: Mapping[Variable, Size]) -> Graph:
+        new: dict[Node, Node] = {}
+        for node in self.nodes:
+            new[node] = replace(node.resized(sizes), operands=tuple(new[operand] for operand in node.operands))
+        return Graph(tuple(new[node] for node in self.inputs), tuple(new[node] for node in self.outputs))
+
     def count(self) -> Counter[str]:
         """How often each operation occurs."""
         return Counter(node.op.name for node in self.nodes)
@@ -101,9 +113,10 @@ class Graph:
     def __repr__(self) -> str:
         lines = []
         for node in self.nodes:
-            shown = {name: value for name, value in node.attributes.items() if name not in ("shape", "dtype")}
+            shown = {name: value for name, value in node.attributes.items() if name not in _UNSHOWN}
             arguments = [*[self.names[x] for x in node.operands], *[f"{name}={x!r}" for name, x in shown.items()]]
             lines.append(f"{self.names[node]}: {node.type} = {node.op}({', '.join(arguments)})")
+            lines += [indent(f"body:\n{indent(repr(body), '  ')}", "  ") for body in node.attributes.get("bodies", ())]
         return "\n".join([*lines, f"return {', '.join(self.names[node] for node in self.outputs)}"])
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -133,25 +146,31 @@ def evaluate(node: Node, backend: Backend, *operands: AnyTensor) -> AnyTensor:
 
 def replay(graph: Graph, *inputs: AnyTensor, wider: Mapping[DType, DType] | None = None) -> list[AnyTensor]:
     """Run a graph one operation at a time, on the backend of its inputs, with some dtypes replaced by `wider` ones."""
-    backend, wider = backend_for(inputs), wider or {}
-    values = dict(zip(graph.inputs, inputs, strict=True))
-    sizes = {
-        size: given
-        for node, x in values.items()
-        for size, given in zip(node.shape, x.shape, strict=True)
-        if isinstance(size, Variable)
-    }
+    pairs = [
+        pair for node, x in zip(graph.inputs, inputs, strict=True) for pair in zip(node.shape, x.shape, strict=True)
+    ]
+    sizes = {size: given for size, given in pairs if isinstance(size, Variable)}
+    return _replay(graph.resized(sizes), list(inputs), wider or {}, backend_for(inputs))
+
+
+def _replay(graph: Graph, inputs: list[AnyTensor], wider: Mapping[DType, DType], base: Backend) -> list[AnyTensor]:
+    backend = TRANSFORM.get() or base
+    values: dict[Node, Any] = dict(zip(graph.inputs, inputs, strict=True))
     uses = Counter([*graph.outputs, *[operand for node in graph.nodes for operand in node.operands]])
     for node in graph.nodes:
-        if node not in values:
-            operands = [values[operand] for operand in node.operands]
-            step = node.resized(sizes)
+        operands = [values[operand] for operand in node.operands]
+        if isinstance(node.op, Control):
+            values[node] = node.op.run(partial(_replay, wider=wider, base=base), operands, **node.attributes)
+        elif node.op is PROJECT:
+            values[node] = operands[0][node.attributes["index"]]
+        else:
+            step = node
             if node.op is Backend.bitcast:
                 operands = [operands[0].astype(node.operands[0].dtype)]
             elif node.op is Backend.astype and node.dtype in wider and node.operands[0].dtype not in wider.values():
-                step = replace(step, attributes={"dtype": wider[node.dtype]})
-            values[node] = evaluate(step, backend, *operands)
-        values[node] = values[node].astype(wider.get(node.dtype, node.dtype))
+                step = replace(node, attributes={"dtype": wider[node.dtype]})
+            value = values[node] if node.op is INPUT else evaluate(step, backend, *operands)
+            values[node] = value.astype(wider.get(node.dtype, node.dtype))
         for operand in node.operands:
             uses[operand] -= 1
             if not uses[operand]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from monotensor.tensors.symbolic import Shape, Size, product, same
+from monotensor.tensors.symbolic import Shape, Size, bounds, product, same
 
 
 def flatten(index: Sequence[Size], shape: Sequence[Size]) -> Size:
@@ -29,4 +29,6 @@ def unflatten(position: Size, shape: Sequence[Size]) -> Shape:
 
 def unbroadcast(index: Shape, shape: Shape) -> Shape:
     """Where an operand of this shape is read, for an index into a result that it is broadcast to."""
-    return tuple(0 if same(size, 1) else at for at, size in zip(index[len(index) - len(shape) :], shape, strict=True))
+    return tuple(
+        0 if bounds(size)[1] == 1 else at for at, size in zip(index[len(index) - len(shape) :], shape, strict=True)
+    )

@@ -7,9 +7,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, TypeAlias, overload
 
 from monotensor.runtime.errors import DTypeError, ShapeError
-from monotensor.tensors.dtypes import DType, Kinds, kind_of
+from monotensor.tensors.dtypes import DType, Kinds, bool_, kind_of
 from monotensor.tensors.guards import require
-from monotensor.tensors.symbolic import Shape, resolve, same
+from monotensor.tensors.symbolic import Shape, Size, Symbolic, bounds, minimum, resolve, same
 
 if TYPE_CHECKING:
     from monotensor.tensors.tensor import AnyTensor
@@ -100,6 +100,18 @@ class Reduction(Op[P]):
         self.combine, self.identity = combine, identity
 
 
+class Control(Op[...]):
+    """A node that runs the graphs in its attribute `bodies`, and whose results are taken by `project`.
+
+    `run(run_graph, operands, **attributes)` carries it out. `captures_from(**attributes)` is the number of the first
+    operand that is the same for every run of a body; from there on, operands line up with the bodies' last inputs.
+    """
+
+    def __init__(self, run: Callable[..., list[AnyTensor]], captures_from: Callable[..., int]) -> None:
+        super().__init__(lambda op, *operands, **attributes: Type((), bool_))
+        self.run, self.captures_from = run, captures_from
+
+
 def composed(rule: Callable[..., Type]) -> Callable[[Callable[Concatenate[Any, P], AnyTensor]], Op[P]]:
     """Declare a method as an operation. Its body is the fallback for backends, and the oracle for fast versions."""
     return lambda definition: Op(rule, definition)
@@ -109,6 +121,12 @@ def check_kind(op: AnyOp, x: AnyTensor, kinds: Kinds) -> None:
     if kind_of(x.dtype) not in kinds:
         names = " or ".join(kind.__name__ for kind in kinds)
         raise DTypeError(f"{op} takes {names} tensors, not {x.dtype}; convert it with .astype()")
+
+
+def stretches(size: Size, target: Size, name: str) -> bool:
+    """Whether a run-time size that is never more than 1, as that of `x[:1]` is, broadcasts to a larger one."""
+    fits = isinstance(size, Symbolic) and size.high == 1 and bounds(target)[1] > 1
+    return fits and require(minimum(target, 1) <= size, name)
 
 
 def broadcast_shapes(name: str, *shapes: Shape) -> Shape:
@@ -122,9 +140,9 @@ def broadcast_shapes(name: str, *shapes: Shape) -> Shape:
         for a, b in zip((1,) * (rank - len(result)) + result, (1,) * (rank - len(shape)) + shape, strict=True):
             if a is not b:
                 a, b = resolve(a), resolve(b)
-                if same(a, 1):
+                if same(a, 1) or stretches(a, b, name):
                     a = b
-                elif not same(b, 1) and not require(a == b, name):
+                elif not (same(b, 1) or stretches(b, a, name) or require(a == b, name)):
                     listed = " and ".join(map(str, shapes))
                     raise ShapeError(f"{name} cannot broadcast shapes {listed}: sizes {a} and {b} must be equal, or 1")
             merged.append(a)

@@ -9,7 +9,7 @@ from monotensor.runtime.errors import BoundsError, DTypeError, ShapeError
 from monotensor.tensors.dtypes import ANY, BOOL, FLOAT, INT, NUMBER, DType, Kinds, bool_, int64
 from monotensor.tensors.guards import require
 from monotensor.tensors.layout import flatten, unbroadcast, unflatten
-from monotensor.tensors.ops import AnyOp, Type, broadcast_shapes, check_kind
+from monotensor.tensors.ops import AnyOp, Type, broadcast_shapes, check_kind, stretches
 from monotensor.tensors.symbolic import Shape, Size, minimum, product, resolve, same
 
 if TYPE_CHECKING:
@@ -65,7 +65,9 @@ def permute_source(index: Shape, result: Shape, operand: Shape, *, axes: tuple[i
 
 def check_stretches(name: str, shape: Shape, target: Shape) -> None:
     pairs = zip(reversed(shape), reversed(target), strict=False)
-    if len(shape) > len(target) or not all(same(resolve(a), 1) or require(a == b, name) for a, b in pairs):
+    if len(shape) > len(target) or not all(
+        same(resolve(a), 1) or stretches(a, b, name) or require(a == b, name) for a, b in pairs
+    ):
         raise ShapeError(f"{name} cannot broadcast shape {shape} to {target}: only axes of size 1 stretch")
 
 
@@ -128,7 +130,7 @@ def matmul(op: AnyOp, a: AnyTensor, b: AnyTensor) -> Type:
     return Type((*broadcast_shapes(op.name, a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), a.dtype)
 
 
-def like_first(op: AnyOp, x: AnyTensor, *others: AnyTensor, **_: Any) -> Type:
+def like_first(op: AnyOp, /, x: AnyTensor, *others: AnyTensor, **_: Any) -> Type:
     return Type(x.shape, x.dtype)
 
 
@@ -146,3 +148,44 @@ def attention(
     check_stretches("attention's mask", bias.shape, (*batch, q.shape[-2], k.shape[-2]))
     check_stretches("attention's kv_length", length.shape, batch)
     return Type((*batch, q.shape[-2], v.shape[-1]), q.dtype)
+
+
+def pad(op: AnyOp, x: AnyTensor, *, widths: tuple[tuple[Size, Size], ...], value: float) -> Type:
+    if len(widths) != x.ndim or not all(require(width >= 0, op.name) for pair in widths for width in pair):
+        raise ShapeError(f"pad needs two widths that are not negative for each axis of {x.shape}, but got {widths}")
+    return Type(tuple(before + size + after for size, (before, after) in zip(x.shape, widths, strict=True)), x.dtype)
+
+
+def _check_window(op: AnyOp, x: AnyTensor, starts: tuple[AnyTensor, ...], axes: tuple[int, ...], shape: Shape) -> None:
+    for start in starts:
+        check_kind(op, start, INT)
+        if start.ndim:
+            raise ShapeError(f"{op} needs one integer for each offset, not a tensor of shape {start.shape}")
+    pairs = enumerate(zip(shape, x.shape, strict=False))
+    if len(shape) != x.ndim or not all(require(a <= b if at in axes else a == b, op.name) for at, (a, b) in pairs):
+        raise ShapeError(f"{op}: a part of shape {shape} does not fit in {x.shape} with offsets along axes {axes}")
+
+
+def dynamic_slice(op: AnyOp, x: AnyTensor, *starts: AnyTensor, axes: tuple[int, ...], shape: Shape) -> Type:
+    _check_window(op, x, starts, axes, shape)
+    return Type(shape, x.dtype)
+
+
+def dynamic_update_slice(op: AnyOp, x: AnyTensor, update: AnyTensor, *starts: AnyTensor, axes: tuple[int, ...]) -> Type:
+    _check_window(op, x, starts, axes, update.shape)
+    return Type(x.shape, x.dtype)
+
+
+def scatter(op: AnyOp, x: AnyTensor, values: AnyTensor, *indices: AnyTensor, combine: str) -> Type:
+    check_stretches("an update", values.shape, gather(op, x, *indices).shape)
+    return Type(x.shape, x.dtype)
+
+
+def argsort(op: AnyOp, x: AnyTensor, *, descending: bool) -> Type:
+    return Type(x.shape, int64)
+
+
+def top_k(op: AnyOp, x: AnyTensor, *, k: Size, largest: bool) -> Type:
+    if not (require(k >= 0, op.name) and require(k <= x.shape[-1], op.name)):
+        raise ShapeError(f"cannot take the top {k} of {x.shape[-1]} elements; k must be from 0 to that size")
+    return Type((*x.shape[:-1], k), int64)

@@ -29,18 +29,29 @@ def _identity(value: Any) -> Any:
     return value.key if isinstance(value, Symbolic) else repr(value) if isinstance(value, float) else value
 
 
+def identity(node: Node) -> object:
+    """Equal for nodes that have the same value."""
+    attributes = tuple([(name, _identity(value)) for name, value in sorted(node.attributes.items())])
+    return node if node.op is INPUT else (node.op, node.operands, attributes, id(node.data))
+
+
 class Tracer(Transform):
-    """Records a function for `base`. An operation that repeats an earlier one gives the same node."""
+    """Records a function for `base`. An operation that repeats an earlier one gives the same node.
+
+    The tracer of a control-flow body has an `outer` one, whose tensors and `State` become inputs of the body.
+    """
 
     name = "tracer"
 
-    def __init__(self, base: Backend, training: bool | None = None) -> None:
+    def __init__(self, base: Backend, training: bool | None = None, outer: "Tracer | None" = None) -> None:
         super().__init__(base)
         self.training = training
-        self.assumptions = Assumptions()
+        self.outer = outer
+        self.assumptions: Assumptions = outer.assumptions if outer else Assumptions()
+        self.captured: dict[Node, AnyTensor] = {}  # the input that stands for each node of the outer tracer
         self.initial: dict[State, Node] = {}  # the input that stands for each outside State that was touched
         self.written: dict[State, None] = {}  # the outside States that were written, in order
-        self.modules: dict[int, Module] = {}
+        self.modules: dict[int, Module] = outer.modules if outer else {}
         self._values: dict[State, AnyTensor] = {}
         self._nodes: dict[object, Node] = {}
 
@@ -57,10 +68,7 @@ class Tracer(Transform):
 
     def record(self, node: Node) -> AnyTensor:
         """The tensor for a node, or for an equal one that was recorded before."""
-        if node.op is INPUT:
-            return self.tensor(node)
-        attributes = tuple((name, _identity(value)) for name, value in sorted(node.attributes.items()))
-        return self.tensor(self._nodes.setdefault((node.op, node.operands, attributes, id(node.data)), node))
+        return self.tensor(self._nodes.setdefault(identity(node), node))
 
     def apply(self, op: AnyOp, *operands: AnyTensor, **attributes: Any) -> AnyTensor:
         if TRANSFORM.get() is not self:
@@ -68,15 +76,26 @@ class Tracer(Transform):
         shape, dtype = op.infer(*operands, **attributes)
         return self.record(Node(op, tuple(self.lift(x).native for x in operands), attributes, shape, dtype))
 
+    def lift(self, x: AnyTensor) -> AnyTensor:
+        if x.backend is self or self.outer is None or not isinstance(x.backend, Transform):
+            return super().lift(x)
+        node = self.outer.lift(x).native
+        if node not in self.captured:
+            self.captured[node] = self.input(node.shape, node.dtype)
+        return self.captured[node]
+
     def from_numpy(self, array: NDArray[Any]) -> AnyTensor:
         return self.record(Node(CONSTANT, (), {}, array.shape, array.dtype, array))
 
     def to_numpy(self, x: AnyTensor) -> NoReturn:
-        if TRANSFORM.get() is not self:
+        active = TRANSFORM.get()
+        while isinstance(active, Tracer) and active is not self:
+            active = active.outer
+        if active is not self:
             self._escaped()
         raise TraceError(
             f"the values of {x} are known only at run time, so Python cannot read them or branch on them; "
-            "choose between values with mt.where, or return the tensor"
+            "use mt.where, mt.cond or mt.while_loop, or return the tensor"
         )
 
     def _escaped(self) -> NoReturn:
@@ -90,7 +109,7 @@ class Tracer(Transform):
     def read(self, state: State) -> AnyTensor:
         if state not in self._values:
             stored = state.stored
-            if isinstance(stored.backend, Transform):
+            if self.outer is None and isinstance(stored.backend, Transform):
                 self._escaped()
             self._values[state] = self.input(stored.shape, stored.dtype)
             self.initial[state] = self._values[state].native

@@ -86,12 +86,13 @@ class Specialized(Session):
         """Time each launch of a call, in a copy of the program that reads the clock. The state is left alone."""
         plan, program = self._plan.entries[self._entry_number(entry)], self._lanes.open()
         timed = native.load(self._plan, program.weights, self._target, int(program.pool[1]), timed=True)
-        clock = (ctypes.c_int64 * (len(plan.launches) + 1)).from_address(timed.code.address(TIMES))
+        clock = (ctypes.c_int64 * len(plan.launches)).from_address(timed.code.address(TIMES))
         session, state, times = Session(timed.program, self._adapter), self.get_state(), []
         for _ in range(_PROFILED_CALLS):
             session.set_state(state)
             getattr(session, plan.entry.name)(*args, **named)
-            times.append(np.diff(clock) / 1000)
+            times.append(np.array(clock) / 1000)
+            ctypes.memset(clock, 0, ctypes.sizeof(clock))
         return Profile(list(zip(map(summary, plan.launches), np.median(times, axis=0).tolist(), strict=True)))
 
     def memory_ledger(self, entry: str | None = None, /, **sizes: int) -> dict[str, int]:

@@ -28,7 +28,7 @@ def kinds(function, *specs):
         (lambda x: x.argmax(-1), ["Reduce"]),
         (lambda x: x + nn.silu(LINEAR(x)), ["Product"]),
         (lambda x: LINEAR(x).reshape(-1, 4, 16) * 2, ["Product"]),
-        (lambda x: mt.concat([nn.relu(LINEAR(x)), x], axis=1), ["Map", "Product"]),
+        (lambda x: mt.concat([nn.relu(LINEAR(x)), x], axis=1), ["Product", "Map"]),
         (lambda x: x @ (LINEAR.weight.value * 2).exp(), ["Product"]),
         (lambda x: NORM(TABLE(x[:, 0].astype("int64"))), ["Reduce"]),
         (lambda x: x * x[0].exp(), ["Map", "Map"]),

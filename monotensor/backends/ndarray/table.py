@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from monotensor.runtime.errors import BoundsError
 from monotensor.tensors.dtypes import DType, limits
+from monotensor.tensors.threefry import INJECTIONS, PARITY, ROTATIONS
 
 Array = NDArray[Any]
 Axes = tuple[int, ...]
@@ -29,12 +30,78 @@ def _slice(x: Array, starts: Axes, steps: Axes, shape: Axes) -> Array:
     return x[tuple(slice(start, None, step) for start, step, _ in spans)][tuple(map(slice, shape))]
 
 
-def _gather(x: Array, *indices: Array) -> Any:
+def _check_indices(x: Array, indices: tuple[Array, ...]) -> None:
     for index, size in zip(np.broadcast_arrays(*indices), x.shape, strict=False):
         for extreme in (int(index.min()), int(index.max())) if index.size else ():
             if not -size <= extreme < size:
                 raise BoundsError(f"index {extreme} is out of range for an axis of size {size}")
+
+
+def _gather(x: Array, *indices: Array) -> Any:
+    _check_indices(x, indices)
     return x[indices]
+
+
+_COMBINE = {"add": np.add, "multiply": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
+
+
+def _scatter(x: Array, values: Array, *indices: Array, combine: str) -> Array:
+    _check_indices(x, indices)
+    result = x.copy()
+    if combine == "set":  # NumPy keeps the last of repeated indices if it goes through them in order, so make them flat
+        flat = np.broadcast_arrays(*indices)
+        values = np.broadcast_to(values, flat[0].shape + x.shape[len(flat) :])
+        result[tuple(index.ravel() for index in flat)] = values.reshape(flat[0].size, *x.shape[len(flat) :])
+    else:
+        _COMBINE[combine].at(result, indices, values)
+    return result
+
+
+def _window(whole: Axes, part: Axes, starts: tuple[Array, ...], axes: Axes) -> tuple[Any, ...]:
+    spans = [slice(None)] * len(whole)
+    for axis, start in zip(axes, map(int, starts), strict=True):
+        if not 0 <= start <= whole[axis] - part[axis]:
+            raise BoundsError(f"{part[axis]} elements from offset {start} do not lie in an axis of size {whole[axis]}")
+        spans[axis] = slice(start, start + part[axis])
+    return (*spans, ...)
+
+
+def _update_slice(x: Array, update: Array, *starts: Array, axes: Axes) -> Array:
+    result = x.copy()
+    result[_window(x.shape, update.shape, starts, axes)] = update
+    return result
+
+
+def _pad(x: Array, widths: tuple[tuple[int, int], ...], value: float) -> Array:
+    result = np.full(
+        [before + size + after for size, (before, after) in zip(x.shape, widths, strict=True)], value, x.dtype
+    )
+    result[tuple(slice(before, before + size) for size, (before, _) in zip(x.shape, widths, strict=True))] = x
+    return result
+
+
+def _unfold(x: Array, axis: int, size: int, step: int, dilation: int) -> Array:
+    windows = np.lib.stride_tricks.sliding_window_view(x, dilation * (size - 1) + 1, axis)
+    spans = [slice(None)] * windows.ndim
+    spans[axis], spans[-1] = slice(None, None, step), slice(None, None, dilation)
+    return windows[tuple(spans)]
+
+
+def _argsort(x: Array, descending: bool) -> Any:
+    if not descending:
+        return np.argsort(x, kind="stable")
+    return x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1]
+
+
+def _threefry(key0: Array, key1: Array, a: Array, b: Array) -> Any:
+    keys = (key0, key1, key0 ^ key1 ^ np.uint32(PARITY))
+    a, b = a + key0, b + key1
+    for turn in range(1, INJECTIONS + 1):
+        for bits in ROTATIONS[(turn - 1) % 2]:
+            a = a + b
+            b = (b << bits | b >> 32 - bits) ^ a
+        a, b = a + keys[turn % 3], b + keys[(turn + 1) % 3] + np.uint32(turn)
+    return a ^ b
 
 
 def _sum(x: Array, axes: Axes) -> Any:
@@ -103,6 +170,16 @@ TABLE: dict[str, Callable[..., Any]] = {name: getattr(np, name) for name in _SAM
     "strided_slice": _slice,
     "concat": lambda *parts, axis: np.concatenate(parts, axis),
     "gather": _gather,
+    "scatter": _scatter,
+    "unfold": _unfold,
+    "pad": _pad,
+    "dynamic_slice": lambda x, *starts, axes, shape: x[_window(x.shape, shape, starts, axes)],
+    "dynamic_update_slice": _update_slice,
+    "cumulative": lambda x, axis, combine: _COMBINE[combine].accumulate(x, axis, x.dtype),
+    "sort": np.sort,
+    "argsort": _argsort,
+    "top_k": lambda x, k, largest: _argsort(x, largest)[..., :k],
+    "threefry": _threefry,
     "pow": _pow,
     "round": np.rint,
     "erf": _compiled(_erf),

@@ -1,4 +1,4 @@
-"""The procedure that checks an entry point's guards and works out every number that depends on its sizes."""
+"""The procedures that check an entry point's guards, and work out each number that depends on its sizes."""
 
 from collections.abc import Sequence
 
@@ -13,12 +13,17 @@ from monotensor.tensors.dtypes import float64
 from monotensor.tensors.symbolic import Size
 
 
-def schedule_sizes(plan: EntryPlan, wanted: Sequence[Size], target: Target) -> Procedure:
-    """Writes the wanted sizes to its one buffer. They mean nothing unless it returns OK."""
+def schedule_sizes(wanted: Sequence[Size], target: Target) -> Procedure:
+    """Writes the wanted sizes to its one buffer."""
     k = Builder(target)
     table = k.buffer(target.index_dtype)
     for number, size in enumerate(wanted):
         k.store(table, number, k.size(size))
+    return k.finish()
+
+
+def schedule_guards(plan: EntryPlan, target: Target) -> Procedure:
+    k = Builder(target)
     total = plan.workspace_bytes + sum(map(byte_size, plan.outputs))
     with k.when(k.size(total, float64) >= 2.0 ** (target.index_bits - 2)):
         k.fail(status.TOO_LARGE)

@@ -5,15 +5,16 @@ from dataclasses import replace
 
 from monotensor.codegen.kernels import formula
 from monotensor.codegen.kernels.formula import Expr, offsets, substituted
-from monotensor.codegen.kernels.fusion import Anchor, Group, Use
-from monotensor.codegen.kernels.kinds import Attention, Kernel, Map, Product, Reduce
-from monotensor.codegen.kernels.views import UNPACK, Axis, axes_over, axis, coordinates, extents, stride
+from monotensor.codegen.kernels.groups import ROW_WISE, Anchor, Group, Use
+from monotensor.codegen.kernels.kinds import Attention, Depthwise, Kernel, Map, Product, Reduce, RowWise, Scatter, Tiles
+from monotensor.codegen.kernels.scratch import scratch_for
+from monotensor.codegen.kernels.stencils import DEPTHWISE, FROM_TILES, TO_TILES
+from monotensor.codegen.kernels.views import UNPACK, Axis, axes_over, axis, coordinates, divisors, extents, stride
 from monotensor.tensors.backend import Backend
-from monotensor.tensors.graph import Node
+from monotensor.tensors.graph import INPUT, Node
 from monotensor.tensors.layout import flatten, unflatten
 from monotensor.tensors.ops import Elementwise, Reduction
 from monotensor.tensors.symbolic import (
-    Floor,
     Size,
     Symbolic,
     Variable,
@@ -21,7 +22,6 @@ from monotensor.tensors.symbolic import (
     product,
     same,
     substitute,
-    terms,
     variables,
 )
 
@@ -44,9 +44,18 @@ class _Formulas:
         for variable in found:
             if variable not in self._made:
                 assert isinstance(variable, Axis)
-                index = self.of(self.group.lookups[variable])
-                self._made[variable] = formula.Lookup(index.dtype, variable, parts=(index,))
+                use, wraps = self.group.lookups[variable]
+                self._made[variable] = formula.Lookup(use.node.dtype, variable, wraps, parts=(self.of(use),))
         return tuple(self._made[variable] for variable in found)
+
+    def placed(self, value: Expr) -> Expr:
+        """What is stored where data says: the value, or its combination with what is there, and the indices."""
+        group, combine = self.group, self.group.target.attributes.get("combine", "set")
+        indices = self._lookups(sum(group.lookups))
+        if combine != "set":
+            old = formula.Element(value.dtype, group.store, 0, parts=self._lookups(group.store))
+            value = formula.Apply(value.dtype, combine, parts=(old, value))
+        return formula.Apply(value.dtype, "first", parts=(value, *indices))
 
     def _make(self, use: Use) -> Expr:
         node, dtype = use.node, use.node.dtype
@@ -54,7 +63,9 @@ class _Formulas:
             offset = flatten(use.index, node.shape)
             buffer = self.reads.setdefault(node, len(self.reads) + 1)
             return formula.Element(dtype, offset, buffer, parts=self._lookups(offset))
-        if self.group.anchor is not None and node is self.group.anchor.node:
+        if (node.op in ROW_WISE and node is self.group.target) or (
+            self.group.anchor is not None and node is self.group.anchor.node
+        ):
             return formula.Result(dtype)
         if node.op is Backend.iota:
             return formula.Position(dtype, use.index[0], parts=self._lookups(use.index[0]))
@@ -69,7 +80,7 @@ class _Formulas:
             return formula.Apply(dtype, "exp_nonpositive", parts=parts)
         if isinstance(node.op, Elementwise):
             return formula.Apply(dtype, node.op.name, parts=parts)
-        if node.op is Backend.gather:  # every index is checked, even one that the element does not depend on
+        if node.op in (Backend.gather, Backend.dynamic_slice):  # an index is checked even if the element ignores it
             checked = self._lookups(sum(self.group.members[use.key][1][0].index))
             unused = [lookup for lookup in checked if lookup not in formula.walk(*parts)]
             return formula.Apply(dtype, "first", parts=(*parts, *unused)) if unused else parts[0]
@@ -89,12 +100,21 @@ def assemble(group: Group) -> tuple[Kernel, tuple[Node, ...]]:
     formulas = _Formulas(group)
     value = formulas.of(Use(group.root, coordinates(group.axes), group.axes))
     operands = [formulas.of(operand) for operand in group.anchor.operands] if group.anchor else []
-    nodes = (group.target, *formulas.reads)
+    row_wise = group.root.op in ROW_WISE and group.root is group.target
+    if row_wise:
+        operands = [formulas.of(operand) for operand in next(iter(group.members.values()))[1]]
+    value = formulas.placed(value) if group.indirect else value
+    scratch = [Node(INPUT, (), {}, *each) for each in scratch_for(group.root)] if row_wise else []
+    nodes = (group.target, *formulas.reads, *scratch)
     kernel = Map(tuple(node.dtype for node in nodes), value, group.store, group.axes)
     if group.anchor is not None:
         return _anchored(kernel, group.anchor, operands), nodes
     if group.inner is None:
-        return _tidied(kernel), nodes
+        kernel = _tidied(kernel)
+        scatters = group.indirect and group.target.op is Backend.scatter
+        return Scatter(kernel.buffers, kernel.value, kernel.store, kernel.axes) if scatters else kernel, nodes
+    if row_wise:
+        return _row_wise(kernel, group.root, group.inner, operands[0]), nodes
     along = group.axes[len(group.outer) :]
     kernel = _moved(kernel, group.outer, along, unflatten(group.inner, extents(along)))
     kernel = _tidied(kernel)
@@ -109,6 +129,14 @@ def _moved(kernel: Map, axes: Sequence[Axis], old: Sequence[Axis], new: Sequence
     )
 
 
+def _row_wise(kernel: Map, node: Node, inner: Axis, source: Expr) -> RowWise:
+    options, axes = node.attributes, list(kernel.axes)
+    place = axes.pop(options.get("axis", -1))
+    order = "descending" if options.get("descending") or options.get("largest") else "ascending"
+    common = kernel.buffers, kernel.value, kernel.store, tuple(each for each in axes if not same(each.extent, 1))
+    return RowWise(*common, inner, place, source, node.op.name, options.get("combine", order))
+
+
 def _anchored(epilogue: Map, anchor: Anchor, operands: list[Expr]) -> Kernel:
     moved = _moved(epilogue, (), epilogue.axes, unflatten(anchor.position, extents(epilogue.axes)))
     if anchor.node.op is Backend.matmul:
@@ -117,16 +145,34 @@ def _anchored(epilogue: Map, anchor: Anchor, operands: list[Expr]) -> Kernel:
         return Product(
             moved.buffers, moved.value, moved.store, tuple(batch), row, column, depth, operands[0], operands[1], packed
         )
+    epilogue_parts, op = (moved.buffers, moved.value, moved.store), anchor.node.op
+    if op is DEPTHWISE:
+        return Depthwise(*epilogue_parts, anchor.axes, operands[0], operands[1])
+    if op in (TO_TILES, FROM_TILES):
+        if op is TO_TILES:
+            row, column, n, y, x, channel, down, across = anchor.axes
+        else:
+            n, row, column, channel, y, x, down, across = anchor.axes
+        sides = down, across, row, column
+        return Tiles(
+            *epilogue_parts, (n, y, x, channel), *sides, operands[0], anchor.node.attributes["matrix"], op is FROM_TILES
+        )
     *batch, query, channel, width, keys = anchor.axes
     q, k, v, bias, length = operands
-    common = moved.buffers, moved.value, moved.store, tuple(batch)
-    return Attention(*common, query, channel, keys, width, q, k, v, bias, length, anchor.node.attributes["causal"])
-
-
-def divisors(sizes: Sequence[Size], along: Axis) -> list[Size]:
-    """Each `d` for which `along // d` occurs in the sizes."""
-    atoms = [atom for size in sizes for monomial, _ in terms(size) for atom in monomial]
-    return [atom.right for atom in atoms if isinstance(atom, Floor) and same(atom.left, along)]
+    return Attention(
+        *epilogue_parts,
+        tuple(batch),
+        query,
+        channel,
+        keys,
+        width,
+        q,
+        k,
+        v,
+        bias,
+        length,
+        anchor.node.attributes["causal"],
+    )
 
 
 def _tidied(kernel: Map) -> Map:

@@ -51,9 +51,10 @@ class Element(Located):
 
 @dataclass(frozen=True, eq=False)
 class Lookup(Expr):
-    """An index from data, its one part. It is checked and counted from the end if negative, and becomes `variable`."""
+    """An index from data, its one part. It is checked, and becomes `variable`."""
 
     variable: Axis
+    wraps: bool  # whether a negative one counts from the end
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,7 +104,7 @@ def substituted(root: Expr, values: Mapping[Variable, Size]) -> Expr:
     return new[root]
 
 
-_CYCLES = dict.fromkeys(("divide", "sqrt"), 6) | dict.fromkeys(("floor_divide", "remainder", "pow"), 40)
+_CYCLES = dict.fromkeys(("divide", "sqrt"), 6) | dict.fromkeys(("floor_divide", "remainder", "pow", "threefry"), 40)
 _SIMPLE = {
     "astype", "bitcast", "where", "add", "subtract", "multiply", "negative", "abs", "sign", "maximum", "minimum",
     "equal", "not_equal", "less", "less_equal", "floor", "ceil", "trunc", "round", "first",
@@ -134,8 +135,8 @@ def describe(named: Mapping[str, Expr], show: Callable[[Size], str]) -> list[str
                 text = f"b{buffer}[{show(offset)}]"
             case Position(_, offset):
                 text = show(offset)
-            case Lookup(_, variable):
-                text = f"{variable} = checked({parts}, {show(variable.extent)})"
+            case Lookup(_, variable, wraps):
+                text = f"{variable} = {'wrapped' if wraps else 'checked'}({parts}, {show(variable.extent)})"
             case Apply(_, name):
                 text = f"{name}({parts})"
             case Fold(_, op, along):

@@ -7,84 +7,34 @@ node joins those kernels if that is legal and profitable; otherwise it is stored
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from itertools import permutations
+from collections.abc import Iterable
+from dataclasses import dataclass
 
+from monotensor.codegen.kernels.anchors import ANCHORS, anchor_for, storage_order, streamed
 from monotensor.codegen.kernels.formula import cycles
+from monotensor.codegen.kernels.groups import PLACING, ROW_WISE, Group, Use, groups_for
 from monotensor.codegen.kernels.views import (
-    PACK,
     Axis,
-    axes_over,
     axis,
     coordinates,
     extents,
     is_tangled,
-    offset_behind,
-    packed_index,
     source_index,
-    stride,
-    viewed,
 )
 from monotensor.tensors.backend import Backend
-from monotensor.tensors.graph import CONSTANT, INPUT, Graph, Node
+from monotensor.tensors.graph import CONSTANT, INPUT, PROJECT, Graph, Node
 from monotensor.tensors.layout import flatten, unbroadcast, unflatten
-from monotensor.tensors.ops import Elementwise, Op, Reduction, Type, View
-from monotensor.tensors.symbolic import Shape, Size, Variable, at_most, key, product, same, variables
+from monotensor.tensors.ops import Control, Elementwise, Reduction, View
+from monotensor.tensors.symbolic import Shape, Variable, at_most, product, same, variables
 
-COPY = Op(lambda op, x: Type(x.shape, x.dtype)).named("copy")  # gives a value a second place
-
-_ANCHORS = (Backend.matmul, Backend.attention)
-_LEAVES = (INPUT, CONSTANT)
+_LEAVES = (INPUT, CONSTANT, PROJECT)
 _LARGEST_GROUP = 96  # nodes: more saves little memory traffic, and spills registers
 _CHEAP_PATTERN = 8  # cycles up to which a value made only from ranges and literals is recomputed at every use
 
 
-@dataclass(frozen=True, eq=False)
-class Use:
-    """An element that a group needs, inside loops over `loops`."""
-
-    node: Node
-    index: Shape
-    loops: tuple[Axis, ...]
-
-    @property
-    def key(self) -> tuple[object, ...]:
-        return self.node, *map(key, self.index)
-
-
-@dataclass(eq=False)
-class Group:
-    """A kernel in the making. It writes `root`, over `axes`, to `store` in the buffer of `target`."""
-
-    target: Node
-    root: Node
-    axes: tuple[Axis, ...]
-    store: Size
-    members: dict[tuple[object, ...], tuple[Node, list[Use]]] = field(default_factory=dict)  # with their operands
-    lookups: dict[Variable, Use] = field(default_factory=dict)  # indices that come from data
-    inner: Axis | None = None  # what its reductions run along
-    row: int = 0  # how many trailing `axes` are `inner`
-    anchor: Anchor | None = None
-
-    @property
-    def outer(self) -> tuple[Axis, ...]:
-        return self.axes[: len(self.axes) - self.row]
-
-
-@dataclass(frozen=True, eq=False)
-class Anchor:
-    """The product or attention of a group. Its `axes` end with the result's row and column, then the summed ones."""
-
-    node: Node
-    axes: tuple[Axis, ...]
-    position: Size  # of the result's element in the group's root, in these axes
-    operands: list[Use]
-
-
 @dataclass(frozen=True)
 class Fusion:
-    groups: list[Group]  # in the order in which they run
+    units: list[Group | Node]  # kernels and control-flow nodes, in the order in which they run
     stored: dict[Node, str]  # and why
 
 
@@ -107,9 +57,12 @@ class _Fuser:
                     self.patterns[node] = total
 
     def run(self) -> Fusion:
-        groups: list[Group] = []
+        units: list[Group | Node] = []
         for node in reversed(self.graph.nodes):
             uses = list(self.uses.pop(node, {}).values())
+            if isinstance(node.op, Control):
+                units.append(node)
+                self.store(node.operands, f"{node.op} takes it")
             if node.op in _LEAVES or not (uses or node in self.stored):
                 continue
             reason = self.stored.get(node) or self.illegal(node, uses) or self.unprofitable(node, uses)
@@ -118,27 +71,36 @@ class _Fuser:
                     self.join(group, use)
                 continue
             self.stored[node] = reason
-            for group in _groups_for(node):
-                groups.append(group)
+            for group in reversed(list(groups_for(node))):
+                units.append(group)
                 use = Use(group.root, coordinates(group.axes), group.axes)
-                self.join(group, use) if group.root is node else self.need(group, use)
-        return Fusion(groups[::-1], self.stored)
+                self.join(group, use) if group.root is node or group.root.op is Backend.full else self.need(group, use)
+                self.need_indices(group, 0)
+        return Fusion(units[::-1], self.stored)
+
+    def store(self, nodes: Iterable[Node], reason: str) -> None:
+        for node in nodes:
+            self.stored.setdefault(node, reason)
 
     def illegal(self, node: Node, uses: list[tuple[Group, Use]]) -> str | None:
-        if node.op in (Backend.concat, PACK, COPY):
+        if node.op in PLACING:
             return "it lays its parts out in memory"
-        if node.op not in _ANCHORS and not isinstance(node.op, Reduction):
+        if node.op in ROW_WISE:
+            return "it works on whole rows"
+        if node.op not in ANCHORS and not isinstance(node.op, Reduction):
             return None
         if len(uses) > 1:
             return "it is used in several places"
         group, use = uses[0]
+        if group.indirect or (group.root.op in ROW_WISE and group.root is group.target):
+            return f"its user is the {group.target.op} kernel"
         if group.anchor is not None:
             return f"its user is already the {group.anchor.node.op} kernel"
         if isinstance(node.op, Reduction):
             return None if _row_axes(group, use) is not None else "its user does not run along the same rows"
         if group.inner is not None:
             return "its user is a reduction"
-        return None if _storage_order(group, use) is not None else "its user does not take each element once, by rows"
+        return None if storage_order(group, use) is not None else "its user does not take each element once, by rows"
 
     def unprofitable(self, node: Node, uses: list[tuple[Group, Use]]) -> str | None:
         if node.op in (Backend.full, Backend.iota):
@@ -152,7 +114,9 @@ class _Fuser:
             return None
         if len(uses) > 1:
             return "it is used in several places"
-        if node.op is Backend.gather and len(node.operands[0].shape) >= len(node.operands):
+        if node.op is Backend.dynamic_slice or (
+            node.op is Backend.gather and len(node.operands[0].shape) >= len(node.operands)
+        ):
             return None  # whole rows, which are as quick to read from the table as from a copy
         return "it would be computed again and again" if _repeats(uses[0][1]) else None
 
@@ -163,61 +127,40 @@ class _Fuser:
     def join(self, group: Group, use: Use) -> None:
         """Compute a node inside a group, which then needs the node's operands."""
         node, index, loops = use.node, use.index, use.loops
+        known = len(group.lookups)
         operands: list[Use]
         if isinstance(node.op, View):
             operands = [Use(node.operands[0], source_index(node, index), loops)]
         elif isinstance(node.op, Reduction):
             operands = [_enter_reduction(group, use)]
-        elif node.op in _ANCHORS:
-            group.anchor = _anchor(group, use)
+        elif node.op in ANCHORS:
+            group.anchor = anchor_for(group, use)
             operands = group.anchor.operands
-            self.store_streamed(group.anchor)
+            self.store(streamed(group.anchor), f"{node.op} reads it many times")
         elif node.op is Backend.gather:
-            operands = [self.gathered(group, use)]
+            table, *indices = node.operands
+            operands = [Use(table, group.indexed(table.shape, indices, index, loops), loops)]
+        elif node.op is Backend.dynamic_slice:
+            whole, starts = node.operands[0], dict(zip(node.attributes["axes"], node.operands[1:], strict=True))
+            operands = [Use(whole, group.shifted(whole.shape, node.shape, starts, index), loops)]
+        elif node.op in ROW_WISE:
+            along, (x,) = node.attributes.get("axis", len(index) - 1), node.operands
+            group.inner = axis("r", x.shape[along])
+            operands = [
+                Use(
+                    x,
+                    (*index[:along], group.inner.coordinate, *index[along + 1 :]),
+                    (*loops[:along], group.inner, *loops[along + 1 :]),
+                )
+            ]
         else:
             operands = [Use(x, unbroadcast(index, x.shape), loops) for x in node.operands]
         group.members[use.key] = node, [self.need(group, operand) for operand in operands]
+        self.need_indices(group, known)
 
-    def gathered(self, group: Group, use: Use) -> Use:
-        table, *indices = use.node.operands
-        split = len(use.index) - (len(table.shape) - len(indices))
-        chosen: list[Size] = []
-        for node, size in zip(indices, table.shape, strict=False):
-            at = unbroadcast(use.index[:split], node.shape)
-            known = offset_behind(node, at) if viewed(node).op is Backend.iota else None
-            if known is None or not at_most(known + 1, size):
-                known = axis(f"g{len(group.lookups)}", size)
-                group.lookups[known] = self.need(group, Use(node, at, use.loops))
-            chosen.append(known)
-        return Use(table, (*chosen, *use.index[split:]), use.loops)
-
-    def store_streamed(self, anchor: Anchor) -> None:
-        """An operand that an inner loop streams must lie in memory, with a stride along that loop."""
-        if anchor.node.op is Backend.matmul:
-            streamed = [(operand, anchor.axes[-1:]) for operand in anchor.operands]
-        else:
-            streamed = [(operand, anchor.axes[-3:]) for operand in anchor.operands[1:3]]
-        for operand, loops in streamed:
-            offset = offset_behind(operand.node, operand.index)
-            strided = offset is not None and all(stride(offset, loop) is not None for loop in loops)
-            node = viewed(operand.node) if strided else operand.node
-            if node.op not in _LEAVES:
-                self.stored.setdefault(node, f"{anchor.node.op} reads it many times")
-
-
-def _groups_for(node: Node) -> Iterator[Group]:
-    """The kernels that fill a stored node: one, or one for each part."""
-    start: Size = 0
-    for root in node.operands if node.op in (Backend.concat, PACK, COPY) else (node,):
-        axes = axes_over(root.shape)
-        index = coordinates(axes)
-        if node.op is PACK:
-            index = packed_index(index, root.shape, node.shape)
-        elif node.op is Backend.concat:
-            along = node.attributes["axis"]
-            index = (*index[:along], index[along] + start, *index[along + 1 :])
-            start += root.shape[along]
-        yield Group(node, root, axes, flatten(index, node.shape))
+    def need_indices(self, group: Group, first: int) -> None:
+        for use, _ in list(group.lookups.values())[first:]:
+            self.need(group, use)
 
 
 def _axes_in(index: Shape) -> set[Variable]:
@@ -257,39 +200,3 @@ def _enter_reduction(group: Group, use: Use) -> Use:
         zip(node.attributes["axes"], unflatten(flatten(coordinates(along), extents(along)), reduced), strict=True)
     )
     return Use(node.operands[0], tuple(inside.get(at, x) for at, x in enumerate(use.index)), (*group.outer, *along))
-
-
-def _storage_order(group: Group, use: Use) -> tuple[int, ...] | None:
-    """An order of an anchor's axes, the last staying last, in which its elements are those of the group's root."""
-    shape, rank = use.node.shape, len(use.index)
-    position = flatten(coordinates(group.axes), extents(group.axes))
-    if same(product(shape), product(extents(group.axes))):
-        for leading in permutations(range(rank - 1)) if rank <= 5 else [range(rank - 1)]:
-            order = (*leading, rank - 1)
-            if same(flatten([use.index[at] for at in order], [shape[at] for at in order]), position):
-                return order
-    return None
-
-
-def _anchor(group: Group, use: Use) -> Anchor:
-    node, order = use.node, _storage_order(group, use)
-    assert order is not None
-    # Against one right operand, every leading axis only adds rows.
-    split = 0 if node.op is Backend.matmul and len(node.operands[1].shape) == 2 else len(node.shape) - 2
-    batch, rows = axes_over(node.shape[:split], "b"), node.shape[split:-1]
-    row, column = axis("m", product(rows)), axis("n", node.shape[-1])
-    depth = axis("k", node.operands[0].shape[-1])
-    index = (*coordinates(batch), *unflatten(row.coordinate, rows), column.coordinate)
-    position = flatten([index[at] for at in order], [node.shape[at] for at in order])
-
-    def operand(number: int, *along: Axis) -> Use:
-        x = node.operands[number]
-        return Use(x, unbroadcast((*index[:-2], *coordinates(along)), x.shape), (*batch, *along))
-
-    if node.op is Backend.matmul:
-        left = node.operands[0]
-        operands = [Use(left, unbroadcast((*index[:-1], depth), left.shape), ()), operand(1, depth, column)]
-        return Anchor(node, (*batch, row, column, depth), position, operands)
-    keys = axis("j", node.operands[1].shape[-2])
-    operands = [operand(0, row, depth), operand(1, keys, depth), operand(2, keys, column), operand(3, row, keys)]
-    return Anchor(node, (*batch, row, column, depth, keys), position, [*operands, operand(4)])

@@ -5,9 +5,10 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 
 from monotensor.codegen.kernels.formula import Expr, describe
+from monotensor.codegen.kernels.stencils import Matrix
 from monotensor.codegen.kernels.views import Axis
 from monotensor.tensors.dtypes import DType
-from monotensor.tensors.symbolic import Size, key
+from monotensor.tensors.symbolic import Dim, Size, key
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +26,7 @@ class Kernel:
         others = [(field.name, getattr(self, field.name)) for field in fields(self)[4:]]
         axes = [*self.axes, *[value for _, value in others if isinstance(value, Axis)]]
         flags = [name for name, value in others if value is True]
+        flags += [f"{name}={value}" for name, value in others if isinstance(value, str | Dim | tuple)]
         head = ", ".join([*[f"{axis} < {show(axis.extent)}" for axis in axes], *flags])
         body = [*describe(self.exprs, show), f"b0[{show(self.store)}] = value"]
         return "\n  ".join([f"{type(self).__name__}({head}):", *body])
@@ -57,6 +59,7 @@ class Product(Kernel):
     left: Expr
     right: Expr
     packed: bool
+    turn: Dim | None = None  # the counter of the loop that launches it
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,3 +76,47 @@ class Attention(Kernel):
     bias: Expr
     length: Expr
     causal: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Scatter(Kernel):
+    """A map in which data decides where each element goes, so that several may meet. They are written in order."""
+
+
+@dataclass(frozen=True, eq=False)
+class RowWise(Kernel):
+    """An operation that turns a whole row of `source`, along `inner`, into one of results, along `place`.
+
+    `name` is the operation, and `option` its `combine`, or "ascending" or "descending". The last buffers are scratch.
+    """
+
+    inner: Axis
+    place: Axis
+    source: Expr
+    name: str
+    option: str
+
+
+@dataclass(frozen=True, eq=False)
+class Depthwise(Kernel):
+    """The sum of `x * weight` over the taps. `axes` are the batch, the places, the channel and the taps."""
+
+    x: Expr
+    weight: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Tiles(Kernel):
+    """`matrix` applied to both sides of each tile of `source`, whose elements run along `down` and `across`.
+
+    `axes` are the batch, the tile's row and column, and the channel. The result's element goes to `row` and `column`,
+    which count within the tile or, if `assembled`, within an image of tiles.
+    """
+
+    down: Axis
+    across: Axis
+    row: Axis
+    column: Axis
+    source: Expr
+    matrix: Matrix
+    assembled: bool

@@ -5,10 +5,23 @@ from typing import Any, final
 
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.functions.shapes import concat
-from monotensor.tensors.graph import Node
+from monotensor.tensors.graph import CONSTANT, Node, in_order
 from monotensor.tensors.layout import flatten
 from monotensor.tensors.ops import AnyOp, Op, Type, View
-from monotensor.tensors.symbolic import Shape, Size, Variable, ceil_div, linear, same
+from monotensor.tensors.symbolic import (
+    Floor,
+    Shape,
+    Size,
+    Symbolic,
+    Variable,
+    bounds,
+    ceil_div,
+    key,
+    linear,
+    same,
+    substitute,
+    terms,
+)
 from monotensor.tensors.tensor import AnyTensor
 
 PANEL = 64  # columns: a whole number of register tiles on every target
@@ -58,6 +71,23 @@ def has_stride(offset: Size, along: Variable, *wanted: int) -> bool:
     return isinstance(found, int) and found in wanted
 
 
+def divisors(sizes: Sequence[Size], along: Axis) -> list[Size]:
+    """Each `d` for which `along // d` occurs in the sizes."""
+    atoms = [atom for size in sizes for monomial, _ in terms(size) for atom in monomial]
+    return [atom.right for atom in atoms if isinstance(atom, Floor) and same(atom.left, along)]
+
+
+def nest(offset: Size, along: Axis) -> Shape | None:
+    """The extents of nested loops over an axis, along the innermost of which an offset has a stride."""
+    found = sorted({key(d): d for d in divisors([offset], along)}.values(), key=lambda d: bounds(d)[::-1], reverse=True)
+    pairs = list(zip([along.extent, *found], [*found, 1], strict=True))
+    if not all(same(outer % inner, 0) for outer, inner in pairs):
+        return None
+    loops = axes_over([outer // inner for outer, inner in pairs], "nest")
+    inside = substitute(offset, {along: flatten(loops, extents(loops))})
+    return None if stride(inside, loops[-1]) is None else extents(loops)
+
+
 def source_index(view: Node, index: Shape) -> Shape:
     assert isinstance(view.op, View)
     return view.op.source(index, view.shape, view.operands[0].shape, **view.attributes)
@@ -68,6 +98,18 @@ def viewed(node: Node) -> Node:
     while isinstance(node.op, View):
         (node,) = node.operands
     return node
+
+
+def is_static(node: Node) -> bool:
+    def plain(value: object) -> bool:
+        return all(map(plain, value)) if isinstance(value, tuple) else not isinstance(value, Symbolic)
+
+    return plain((*node.shape, *node.attributes.values()))
+
+
+def is_constant(node: Node) -> bool:
+    """Whether this is a weight or a literal, or a view of one."""
+    return viewed(node).op in (CONSTANT, Backend.full, Backend.iota) and all(map(is_static, in_order([node])))
 
 
 _LONGEST_INDEX = 2000  # characters of an index's key: reshapes of permutes nest divisions, and double it each time
@@ -117,6 +159,8 @@ def packed_index(index: Shape, result: Shape, packed: Shape, **_: Any) -> Shape:
     return (*batch, column // packed[-1], row, column % packed[-1])
 
 
+# Gives a value a place of its own, in row-major order.
+COPY = Op(lambda op, x: Type(x.shape, x.dtype), lambda backend, x: x).named("copy")
 # (..., depth, columns) -> (..., panels, depth, width): each panel is contiguous. Kernels never read the padding.
 PACK = Op(_packed, _pack).named("pack")
 UNPACK: View[...] = View(lambda op, x, *, shape: Type(shape, x.dtype), packed_index, _unpack).named("unpack")

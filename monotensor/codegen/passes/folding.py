@@ -2,39 +2,36 @@
 
 from functools import partial
 
-from monotensor.codegen.kernels.views import PACK, viewed
-from monotensor.codegen.passes.rewrite import Rewriter, rewrite
+from monotensor.codegen.kernels.views import COPY, PACK, is_constant, is_static, viewed
+from monotensor.codegen.passes.rewrite import Rewriter, Rule, rewrite, with_bodies
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.graph import CONSTANT, Graph, Node, evaluate, in_order
-from monotensor.tensors.ops import View
-from monotensor.tensors.symbolic import Symbolic, product
+from monotensor.tensors.ops import Control, View
+from monotensor.tensors.symbolic import product
 from monotensor.tensors.tensor import AnyTensor
+
+_GROWTH = 4  # how much larger than its ingredients a value that is made from weights may be, and still be stored
 
 
 def fold_constants(graph: Graph, evaluator: Backend) -> Graph:
-    largest = max((node.data.size for node in graph.nodes if node.data is not None), default=0)
-    return rewrite(graph, evaluator, partial(_fold, largest=largest))
+    return rewrite(graph, evaluator, folding(graph))
 
 
-def _is_static(node: Node) -> bool:
-    parts = [x for value in node.attributes.values() for x in (value if isinstance(value, tuple) else (value,))]
-    return not any(isinstance(part, Symbolic) for part in (*node.shape, *parts))
-
-
-def is_constant(node: Node) -> bool:
-    """Whether this is a weight or a literal, or a view of one."""
-    return viewed(node).op in (CONSTANT, Backend.full, Backend.iota) and all(map(_is_static, in_order([node])))
+def folding(graph: Graph) -> Rule:
+    sizes = [node.data.size for each in with_bodies(graph) for node in each.nodes if node.data is not None]
+    return partial(_fold, largest=max(sizes, default=0))
 
 
 def _fold(t: Rewriter, node: Node, largest: int) -> AnyTensor | None:
     # A view stays one, so that weights which are seen in several ways are stored once.
-    if not node.operands or isinstance(node.op, View) or not all(map(is_constant, node.operands)):
+    if not node.operands or isinstance(node.op, View | Control) or not all(map(is_constant, node.operands)):
         return None
     sources = [viewed(operand) for operand in node.operands]
     weights = any(source.op is CONSTANT for source in sources)
     held = sum(1 if source.op is Backend.full else int(product(source.shape)) for source in sources)
     # What is much larger than its ingredients, such as a mask made from ranges, is cheaper to compute than to store.
-    if not _is_static(node) or (int(product(node.shape)) > max(held, largest * weights) and node.op is not PACK):
+    room = max(_GROWTH * held, largest) if weights else held
+    if not is_static(node) or (int(product(node.shape)) > room and node.op not in (PACK, COPY)):
         return None
     values: dict[Node, AnyTensor] = {}
     for step in in_order([node]):

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from monotensor.codegen.kernels.views import PACK, PANEL, UNPACK, stride_of
-from monotensor.codegen.passes.folding import is_constant
-from monotensor.codegen.passes.rewrite import Plan, Rewriter, rewrite
+from monotensor.codegen.kernels.views import PACK, PANEL, UNPACK, is_constant, stride_of
+from monotensor.codegen.passes.folding import folding
+from monotensor.codegen.passes.rewrite import Plan, Rewriter, rewrite, with_bodies
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.functions.shapes import concat
 from monotensor.tensors.graph import CONSTANT, Graph, Node
@@ -39,11 +39,11 @@ def _layer(graph: Graph, node: Node) -> _Layer | None:
     return _Layer(x, weight, None, node)
 
 
-def _merged_part(layers: Sequence[_Layer], start: Size, stop: Size, new: Callable[[Node], AnyTensor]) -> AnyTensor:
-    x = new(layers[0].x)
-    assert isinstance(x.backend, Rewriter)
-    t = x.backend  # weights and biases are constants, which a replay leaves as they are
-    whole = x @ concat([t.tensor(layer.weight) for layer in layers], axis=1)
+def _merged_part(
+    layers: Sequence[_Layer], start: Size, stop: Size, t: Rewriter, new: Callable[[Node], AnyTensor]
+) -> AnyTensor:
+    # Weights and biases are constants, which a replay leaves as they are.
+    whole = new(layers[0].x) @ concat([t.tensor(layer.weight) for layer in layers], axis=1)
     if layers[0].bias is not None:
         whole = whole + concat([t.tensor(layer.bias) for layer in layers if layer.bias is not None])
     return whole[..., start:stop]
@@ -55,9 +55,9 @@ def merge_siblings(graph: Graph, evaluator: Backend) -> Graph:
     A product whose result goes on into elementwise work is left alone, since that work is free in its own epilogue.
     """
     families: dict[object, list[_Layer]] = defaultdict(list)
-    for node in graph.nodes:
-        if node.op is Backend.matmul and (layer := _layer(graph, node)) is not None:
-            users = graph.users[layer.result]
+    for each, node in ((body, x) for body in with_bodies(graph) for x in body.nodes):
+        if node.op is Backend.matmul and (layer := _layer(each, node)) is not None:
+            users = each.users[layer.result]
             if users and all(isinstance(user.op, View) or user.op is Backend.attention for user in users):
                 families[layer.x, layer.bias is None].append(layer)
     planned: dict[Node, Plan] = {}
@@ -66,12 +66,12 @@ def merge_siblings(graph: Graph, evaluator: Backend) -> Graph:
         for layer in layers if len(layers) > 1 else ():
             planned[layer.result] = partial(_merged_part, layers, start, start + layer.weight.shape[1])
             start += layer.weight.shape[1]
-    return rewrite(graph, evaluator, planned=planned) if planned else graph
+    return rewrite(graph, evaluator, folding(graph), planned=planned) if planned else graph
 
 
 def pack_weights(graph: Graph, evaluator: Backend) -> Graph:
-    """a @ b  ->  a @ unpack(pack(b)). Where `b` is a weight, folding then does the packing."""
-    return rewrite(graph, evaluator, _pack)
+    """a @ b  ->  a @ unpack(pack(b)). Where `b` is a weight, folding does the packing."""
+    return rewrite(graph, evaluator, folding(graph), _pack)
 
 
 def _pack(t: Rewriter, node: Node) -> AnyTensor | None:

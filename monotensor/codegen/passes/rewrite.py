@@ -1,50 +1,78 @@
 """The one rewrite driver. Replaying a graph through it also drops dead code and merges common subexpressions."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import TypeAlias
 
+from monotensor.codegen.kernels.views import is_constant
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.graph import Graph, Node
+from monotensor.tensors.ops import Control
 from monotensor.tensors.tensor import AnyTensor
-from monotensor.tensors.tracer import Tracer
+from monotensor.tensors.tracer import Tracer, identity
 
 # A rule sees a node whose operands are rewritten already. It writes a replacement in tensor code, or gives None.
 Rule: TypeAlias = Callable[["Rewriter", Node], AnyTensor | None]
-# A plan writes the replacement for one node, given the way to look up what earlier nodes have become.
-Plan: TypeAlias = Callable[[Callable[[Node], AnyTensor]], AnyTensor]
+# A plan writes the replacement for one node, given the way to look up what that node and earlier ones have become.
+Plan: TypeAlias = Callable[["Rewriter", Callable[[Node], AnyTensor]], AnyTensor]
 
 
 class Rewriter(Tracer):
-    """A tracer that offers each node to a rule, including the nodes that the rule itself makes."""
+    """A tracer that offers each node to some rules in turn, including the nodes that the rules themselves make."""
 
-    def __init__(self, base: Backend, rule: Rule) -> None:
+    def __init__(self, base: Backend, rules: tuple[Rule, ...], planned: Mapping[Node, Plan]) -> None:
         super().__init__(base)
-        self._rule = rule
+        self._rules, self._planned = rules, planned
+        self._replaced: dict[object, tuple[Node, AnyTensor]] = {}  # the node keeps its array, and so its key, alive
 
     def record(self, node: Node) -> AnyTensor:
-        better = self._rule(self, node)
-        if better is None:
-            return super().record(node)
-        assert better.dtype == node.dtype and better.ndim == len(node.shape), f"{node} became {better}"
-        return better
+        key = identity(node)
+        if key not in self._replaced:
+            better = next((x for rule in self._rules if (x := rule(self, node)) is not None), None)
+            assert better is None or (better.dtype, better.ndim) == (node.dtype, len(node.shape)), f"{node}: {better}"
+            self._replaced[key] = node, self.tensor(node) if better is None else better
+        return self._replaced[key][1]
 
     def operands(self, node: Node) -> list[AnyTensor]:
         return [self.tensor(operand) for operand in node.operands]
 
-
-def rewrite(
-    graph: Graph, base: Backend, rule: Rule = lambda t, node: None, planned: Mapping[Node, Plan] | None = None
-) -> Graph:
-    """Replay a graph under a rule. A change that had to be worked out from the whole graph is `planned` by node."""
-    rewriter = Rewriter(base, rule)
-    new = {node: node for node in graph.inputs}
-    with rewriter.active():
+    def replay(self, graph: Graph, known: Mapping[Node, Node]) -> Graph:
+        """The graph under the rules, with some of its inputs replaced."""
+        new = {node: node for node in graph.inputs} | dict(known)
         for node in graph.nodes:
-            if planned and node in planned:
-                new[node] = planned[node](lambda old: rewriter.tensor(new[old])).native
-            elif node not in new:
+            if node not in new:
                 operands = tuple([new[operand] for operand in node.operands])
                 copy = node if operands == node.operands else replace(node, operands=operands)
-                new[node] = rewriter.record(copy).native
-    return Graph(graph.inputs, tuple(new[node] for node in graph.outputs))
+                new[node] = self.record(self._with_bodies(copy) if isinstance(node.op, Control) else copy).native
+                if node in self._planned:
+                    new[node] = self._planned[node](self, lambda old: self.tensor(new[old])).native
+        return Graph(graph.inputs, tuple(new[node] for node in graph.outputs))
+
+    def _with_bodies(self, node: Node) -> Node:
+        """Rewrite a node's bodies. The constants that they capture move inside, where they can be folded."""
+        assert isinstance(node.op, Control)
+        first = node.op.captures_from(**node.attributes)
+        captured = dict(enumerate(node.operands[first:], first - len(node.operands)))  # numbered from the end
+        bodies = [
+            self.replay(body, {body.inputs[at]: x for at, x in captured.items() if is_constant(x)})
+            for body in node.attributes["bodies"]
+        ]
+        used = [at for at in captured if any(b.users[b.inputs[at]] or b.inputs[at] in b.outputs for b in bodies)]
+        kept = [(*b.inputs[: len(b.inputs) - len(captured)], *[b.inputs[at] for at in used]) for b in bodies]
+        attributes = {**node.attributes, "bodies": tuple(map(Graph, kept, [body.outputs for body in bodies]))}
+        return replace(node, operands=(*node.operands[:first], *[captured[at] for at in used]), attributes=attributes)
+
+
+def rewrite(graph: Graph, base: Backend, *rules: Rule, planned: Mapping[Node, Plan] | None = None) -> Graph:
+    """Replay a graph under rules. A change that had to be worked out from the whole graph is `planned` by node."""
+    rewriter = Rewriter(base, rules, planned or {})
+    with rewriter.active():
+        return rewriter.replay(graph, {})
+
+
+def with_bodies(graph: Graph) -> Iterator[Graph]:
+    """A graph, and every control-flow body inside it."""
+    yield graph
+    for node in graph.nodes:
+        for body in node.attributes.get("bodies", ()):
+            yield from with_bodies(body)

@@ -1,5 +1,6 @@
 """Replaces composed operations by their definitions, and removes the cases that schedules need not know of."""
 
+from monotensor.codegen.kernels.views import COPY, stride_of
 from monotensor.codegen.passes.rewrite import Rewriter, rewrite
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.dtypes import Float, kind_of
@@ -12,33 +13,40 @@ WIDEST_HEAD = 512  # the attention kernel keeps a few vectors of queries and of 
 
 
 def simplify(graph: Graph, evaluator: Backend) -> Graph:
-    return rewrite(graph, evaluator, _rule)
+    """Convolution and pooling stay whole, until the layout is chosen."""
+    return rewrite(graph, evaluator, tidy, lambda t, x: None if x.op in (Backend.conv, Backend.pool) else expand(t, x))
 
 
-def _rule(t: Rewriter, node: Node) -> AnyTensor | None:
-    op = node.op
+def expand(t: Rewriter, node: Node) -> AnyTensor | None:
+    definition = node.op.definition
+    if definition is None or node.op is COPY or _has_kernel(node):
+        return None
+    return definition(t, *t.operands(node), **node.attributes)
+
+
+def tidy(t: Rewriter, node: Node) -> AnyTensor | None:
+    op, operands = node.op, t.operands(node)
     if op not in (INPUT, Backend.full) and same(product(node.shape), 0):
         return t.full(shape=node.shape, value=0, dtype=node.dtype)
-    if op.definition is not None:
-        return None if _has_kernel(node) else op.definition(t, *t.operands(node), **node.attributes)
     if isinstance(op, View):
         return _view(t, node)
     if isinstance(op, Reduction):
         return _reduction(t, node, op)
     if op is Backend.concat:
-        parts = [x for x in t.operands(node) if not same(x.size, 0)]
-        return (
-            parts[0]
-            if len(parts) == 1
-            else t.concat(*parts, **node.attributes)
-            if len(parts) < len(node.operands)
-            else None
-        )
-    if op is Backend.matmul and same(node.operands[0].shape[-1], 0):
+        parts = [x for x in operands if not same(x.size, 0)]
+        if len(parts) == 1 or len(parts) < len(operands):
+            return parts[0] if len(parts) == 1 else t.concat(*parts, **node.attributes)
+    if op is Backend.pad and same(node.shape, operands[0].shape):
+        return operands[0]
+    if op is Backend.scatter:  # one value for each place that is written
+        places = Backend.gather.infer(operands[0], *operands[2:]).shape
+        if not same(operands[1].shape, places):
+            return t.scatter(operands[0], operands[1].broadcast_to(places), *operands[2:], **node.attributes)
+    if op is Backend.matmul and same(operands[0].shape[-1], 0):
         return t.full(shape=node.shape, value=0, dtype=node.dtype)
-    if op is Backend.matmul and same(node.shape[-1], 1) and kind_of(node.dtype) is Float:
-        a, b = t.operands(node)  # one column would fill one lane of a tile: these are dot products
-        return (a * b.mT).sum(-1, keepdims=True)
+    column = op is Backend.matmul and same(node.shape[-1], 1) and kind_of(node.dtype) is Float
+    if column and not same(stride_of(node.operands[0], -1), -1):  # it would fill one lane of a tile
+        return (operands[0] * operands[1].mT).sum(-1, keepdims=True)
     return None
 
 

@@ -1,7 +1,9 @@
 """Renders a planned program: its kernels, each compiled once, and the entry points that launch them."""
 
+import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from monotensor.codegen.cpu.llvm.builtin import render_builtin
@@ -10,13 +12,15 @@ from monotensor.codegen.cpu.llvm.kernel import render_kernel
 from monotensor.codegen.cpu.llvm.pool import release_pool
 from monotensor.codegen.cpu.llvm.writer import Function, Module, Operand
 from monotensor.codegen.cpu.schedules import Scheduled, schedule
-from monotensor.codegen.cpu.sizes import schedule_sizes
-from monotensor.codegen.plan import EntryPlan, Launch, Place, Plan
+from monotensor.codegen.cpu.sizes import schedule_guards, schedule_sizes
+from monotensor.codegen.loops.ir import Procedure
+from monotensor.codegen.plan import EntryPlan, Plan
+from monotensor.codegen.steps import Branch, Check, Launch, Loop, Place, Step
 from monotensor.codegen.target import Target
 from monotensor.runtime.abi import symbol
 from monotensor.tensors.symbolic import Size, Symbolic, Variable, bounds, key, minimum
 
-TIMES = "times"  # in a timed program: nanoseconds on a monotonic clock, before the first launch and after each
+TIMES = "times"  # in a timed program: each launch adds its nanoseconds to its own element
 _CYCLES_PER_THREAD = 6000  # the least work that repays handing it to another core, and fetching its results back
 
 
@@ -45,7 +49,7 @@ def render_program(plan: Plan, target: Target, prefix: str = "", *, timed: bool 
     for number, entry in enumerate(plan.entries):
         run, measure, call = (symbol(prefix, role, number) for role in ("run", "measure", "call"))
         _render_measure(module, measure, entry)
-        _render_run(module, run, entry, kernels, times)
+        _Run(module, run, entry, kernels, times)
         render_builtin(module, call, measure, run, entry)
     return str(module)
 
@@ -70,73 +74,135 @@ def _render_launcher(module: Module) -> None:
     f.ret(f.call("i32", kernel, arguments, f.number(0), tasks))
 
 
-def _work_out(f: Function, plan: EntryPlan, sizes: Operand, wanted: list[Size]) -> Callable[[Size], Operand]:
-    """Check the guards, or return their status. Gives the way to the value of each wanted size."""
-    symbolic = {key(size): size for size in wanted if isinstance(size, Symbolic)}
-    procedure, name = schedule_sizes(plan, list(symbolic.values()), f.module.target), f"{f.address.text[1:]}.sizes"
-    render_kernel(f.module, name, procedure, "alwaysinline")
-    order: dict[Variable, int] = {size: number for number, size in enumerate(plan.entry.sizes)}
-    given = [f.load(f.module.word, sizes, order[size]) for size, _ in procedure.sizes]
-    table = f.stack(f.module.word, len(symbolic))
-    status = f.call("i32", name, table, *given, f.number(0), f.number(1))
-    with f.when(status.differs(0)):
-        f.ret(status)
-    values = {name: f.load(f.module.word, table, number) for number, name in enumerate(symbolic)}
-    return lambda size: (
-        values[key(size)] if isinstance(size, Symbolic) else f.number(size % 2**f.module.target.index_bits)
-    )
+class _Numbers:
+    """The values of sizes inside one function. They come from a procedure in loop IR, which LLVM inlines."""
+
+    def __init__(self, f: Function, plan: EntryPlan, sizes: Operand) -> None:
+        self.f, self.plan, self._names = f, plan, (f"{f.address.text[1:]}.sizes{n}" for n in itertools.count())
+        self.given: dict[Variable, Operand] = {
+            size: f.load(f.module.word, sizes, number) for number, size in enumerate(plan.entry.sizes)
+        }
+
+    def _call(self, procedure: Procedure, *table: Operand) -> Operand:
+        render_kernel(self.f.module, name := next(self._names), procedure, "alwaysinline")
+        sizes = [self.given[size] for size, _ in procedure.sizes]
+        return self.f.call("i32", name, *table, *sizes, self.f.number(0), self.f.number(1))
+
+    def check(self) -> None:
+        """Return the status of sizes that break a guard, or are too large."""
+        status = self._call(schedule_guards(self.plan, self.f.module.target))
+        with self.f.when(status.differs(0)):
+            self.f.ret(status)
+
+    def of(self, wanted: Iterable[Size]) -> Callable[[Size], Operand]:
+        f, symbolic = self.f, {key(size): size for size in wanted if isinstance(size, Symbolic)}
+        table = f.stack(f.module.word, len(symbolic))
+        if symbolic:
+            self._call(schedule_sizes(list(symbolic.values()), f.module.target), table)
+        values = {name: f.load(f.module.word, table, number) for number, name in enumerate(symbolic)}
+        wrap = 2**f.module.target.index_bits  # a size beyond it has been refused by `check`
+        return lambda size: values[key(size)] if isinstance(size, Symbolic) else f.number(size % wrap)
 
 
 def _render_measure(module: Module, name: str, plan: EntryPlan) -> None:
     f = module.function(name, "i32", ["ptr", "ptr"], exported=True)
+    numbers = _Numbers(f, plan, f.arguments[0])
+    numbers.check()
     wanted = [plan.workspace_bytes, *[size for output in plan.outputs for size in output.shape]]
-    value = _work_out(f, plan, f.arguments[0], wanted)
-    for number, size in enumerate(wanted):
-        f.store(value(size), f.arguments[1], number)
+    for number, value in enumerate(map(numbers.of(wanted), wanted)):
+        f.store(value, f.arguments[1], number)
     f.ret(f.number(0, "i32"))
 
 
-def _render_run(module: Module, name: str, plan: EntryPlan, kernels: dict[str, _Kernel], times: Operand | None) -> None:
-    f = module.function(name, "i32", ["ptr"] * 7, exported=True, attributes="noinline")
-    weights, state, workspace, pool, sizes, inputs, outputs = f.arguments
-    regions = {"weights": weights, "state": state, "workspace": workspace, "inputs": inputs, "outputs": outputs}
-    used = [kernels[launch.kernel.key] for launch in plan.launches]
-    wanted = [*plan.entry.sizes, *[place.at for launch in plan.launches for place in launch.buffers]]
-    wanted += [size for kernel in dict.fromkeys(used) for size in (kernel.scheduled.procedure.tasks, kernel.threads)]
-    value = _work_out(f, plan, sizes, wanted)
+class _Run:
+    """The function that takes an entry point's steps."""
 
-    def address(place: Place) -> Operand:
-        if place.region in ("inputs", "outputs"):
-            return f.load("ptr", regions[place.region], value(place.at))
-        return f.at(regions[place.region], value(place.at), "i8")
+    def __init__(
+        self, module: Module, name: str, plan: EntryPlan, kernels: dict[str, _Kernel], times: Operand | None
+    ) -> None:
+        self.f = f = module.function(name, "i32", ["ptr"] * 7, exported=True, attributes="noinline")
+        self.plan, self.kernels, self.times, self.word = plan, kernels, times, module.word
+        weights, state, workspace, self.pool, sizes, inputs, outputs = f.arguments
+        self.regions = {
+            "weights": weights,
+            "state": state,
+            "workspace": workspace,
+            "inputs": inputs,
+            "outputs": outputs,
+        }
+        self.numbers, self.order = _Numbers(f, plan, sizes), {launch: n for n, launch in enumerate(plan.launches)}
+        self.numbers.check()
+        self.ticket, self.status, self.end = f.array([f.number(0)]), f.array([f.number(0, "i32")]), f.label()
+        procedures = [kernel.scheduled.procedure for kernel in kernels.values()]
+        self.arguments = f.stack(module.word, max((len(p.buffers) + len(p.sizes) for p in procedures), default=0))
+        with float_mode(f):
+            self.block(plan.steps)
+            f.begin(self.end)
+        release_pool(f, self.ticket)
+        f.ret(f.load("i32", self.status))
 
-    ticket, status, end = f.array([f.number(0)]), f.array([f.number(0, "i32")]), f.label()
-    procedures = [kernel.scheduled.procedure for kernel in used]
-    arguments = f.stack(module.word, max((len(p.buffers) + len(p.sizes) for p in procedures), default=0))
-    launched = 0
-    with float_mode(f):
-        _note_time(f, times, launched)
-        for step in plan.steps:
-            if not isinstance(step, Launch):
-                f.leave_unless(f.load("i32", status).equals(0), end)
-                continue
-            kernel, procedure = used[launched], procedures[launched]
-            for number, word in enumerate([*map(address, step.buffers), *[value(size) for size, _ in procedure.sizes]]):
-                f.store(word, arguments, number)
-            task, tasks = Operand("ptr", f"@{kernel.name}"), value(procedure.tasks)
-            if bounds(kernel.threads)[1] > 1:
-                result = f.call("i32", "launch", pool, ticket, task, arguments, tasks, value(kernel.threads))
-            else:
-                result = f.call("i32", task, arguments, f.number(0), tasks)
-            f.store(f.load("i32", status) | result, status)
-            _note_time(f, times, launched := launched + 1)
-        f.begin(end)
-    release_pool(f, ticket)
-    f.ret(f.load("i32", status))
+    def address(self, place: Place, value: Callable[[Size], Operand]) -> Operand:
+        base, storage = self.regions[place.storage.region], place.storage
+        base = self.f.load("ptr", base, storage.at) if storage.region in ("inputs", "outputs") else base
+        return self.f.at(base, value(self.plan.offset(place)), "i8")
 
+    def is_true(self, place: Place) -> Operand:
+        return self.f.load("i8", self.address(place, self.numbers.of([self.plan.offset(place)]))).differs(0)
 
-def _note_time(f: Function, times: Operand | None, number: int) -> None:
-    if times is not None:
-        now = f.stack("i64", 2)
-        f.call("i32", "clock_gettime", f.number(time.CLOCK_MONOTONIC, "i32"), now)
-        f.store(f.load("i64", now) * 1_000_000_000 + f.load("i64", now, 1), times, number)
+    def block(self, steps: Sequence[Step]) -> None:
+        f, launches = self.f, [step for step in steps if isinstance(step, Launch)]
+        used = dict.fromkeys(self.kernels[launch.kernel.key] for launch in launches)
+        wanted = [self.plan.offset(place) for launch in launches for place in launch.buffers]
+        value = self.numbers.of([*wanted, *[n for x in used for n in (x.scheduled.procedure.tasks, x.threads)]])
+        for step in steps:
+            match step:
+                case Launch():
+                    with self.timed(step):
+                        self.launch(step, value)
+                case Check():
+                    f.leave_unless(f.load("i32", self.status).equals(0), self.end)
+                case Branch(condition, if_true, if_false):
+                    taken = self.is_true(condition)
+                    for holds, inside in ((taken, if_true), (taken.equals(0), if_false)):
+                        with f.when(holds):
+                            self.block(inside)
+                case Loop():
+                    self.loop(step)
+
+    def loop(self, loop: Loop) -> None:
+        f, limit, cell = self.f, loop.limit, self.f.array([self.f.number(0)])
+        with f.forever() as done:
+            self.numbers.given[loop.counter] = counter = f.load(self.word, cell)
+            f.leave_unless(
+                self.is_true(limit) if isinstance(limit, Place) else counter < self.numbers.of([limit])(limit), done
+            )
+            self.block(loop.body)
+            f.store(counter + 1, cell)
+        self.block(loop.after)
+
+    def launch(self, launch: Launch, value: Callable[[Size], Operand]) -> None:
+        f, kernel = self.f, self.kernels[launch.kernel.key]
+        procedure, addresses = kernel.scheduled.procedure, [self.address(place, value) for place in launch.buffers]
+        for number, word in enumerate([*addresses, *[self.numbers.given[size] for size, _ in procedure.sizes]]):
+            f.store(word, self.arguments, number)
+        task, tasks = Operand("ptr", f"@{kernel.name}"), value(procedure.tasks)
+        if bounds(kernel.threads)[1] > 1:
+            result = f.call("i32", "launch", self.pool, self.ticket, task, self.arguments, tasks, value(kernel.threads))
+        else:
+            result = f.call("i32", task, self.arguments, f.number(0), tasks)
+        f.store(f.load("i32", self.status) | result, self.status)
+
+    @contextmanager
+    def timed(self, launch: Launch) -> Iterator[None]:
+        f = self.f
+
+        def now() -> Operand:
+            f.call("i32", "clock_gettime", f.number(time.CLOCK_MONOTONIC, "i32"), clock := f.stack("i64", 2))
+            return f.load("i64", clock) * 1_000_000_000 + f.load("i64", clock, 1)
+
+        if self.times is None:
+            yield
+            return
+        start = now()
+        yield
+        f.store(now() - start + f.load("i64", self.times, self.order[launch]), self.times, self.order[launch])

@@ -7,7 +7,9 @@ from monotensor.codegen.cpu.schedules.maps import schedule_map
 from monotensor.codegen.cpu.schedules.product import schedule_product
 from monotensor.codegen.cpu.schedules.reading import Reader
 from monotensor.codegen.cpu.schedules.reductions import schedule_reduce
-from monotensor.codegen.kernels.kinds import Attention, Kernel, Product, Reduce
+from monotensor.codegen.cpu.schedules.scatter import schedule_scatter
+from monotensor.codegen.cpu.schedules.stencils import schedule_depthwise, schedule_tiles
+from monotensor.codegen.kernels.kinds import Attention, Depthwise, Kernel, Product, Reduce, Scatter, Tiles
 from monotensor.codegen.loops.builder import Builder
 from monotensor.codegen.loops.ir import Procedure
 from monotensor.codegen.target import Target
@@ -30,6 +32,12 @@ def schedule(kernel: Kernel, target: Target) -> Scheduled:
             cycles = schedule_attention(k, reader, kernel)
         case Reduce():
             cycles = schedule_reduce(k, reader, kernel)
+        case Depthwise():
+            cycles = schedule_depthwise(k, reader, kernel)
+        case Tiles():
+            cycles = schedule_tiles(k, reader, kernel)
+        case Scatter():
+            cycles = schedule_scatter(k, reader, kernel)
         case _:
             cycles = schedule_map(k, reader, kernel)
     return Scheduled(k.finish(), cycles)

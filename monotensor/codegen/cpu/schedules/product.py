@@ -1,19 +1,21 @@
 """The schedule of matrix products: register tiles that stream one panel of the right operand.
 
 A task is a block of rows against one panel. The panel stays in the second-level cache while the tiles go down the
-rows, and the next one is fetched meanwhile. Each sum runs along the depth in order, however the work is tiled.
+rows, and the next one is fetched meanwhile.
 """
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from monotensor.codegen.cpu.schedules.reading import Reader
 from monotensor.codegen.cpu.schedules.strips import Strip, strips, task_grid, when_equal
-from monotensor.codegen.kernels.formula import Element
+from monotensor.codegen.kernels.formula import Element, offsets
 from monotensor.codegen.kernels.kinds import Product
-from monotensor.codegen.kernels.views import PANEL, Axis, extents
+from monotensor.codegen.kernels.views import PANEL, Axis, extents, nest
 from monotensor.codegen.loops.builder import Builder, Cell, Value
 from monotensor.codegen.loops.ir import Buffer
+from monotensor.tensors.layout import flatten
 from monotensor.tensors.symbolic import Size, at_most, bounds, ceil_div, maximum, minimum, product, same
 
 _TILE_ROWS = 6  # with 4 vectors of 32 registers or 2 of 16, the most multiplications for each load
@@ -21,6 +23,8 @@ _BLOCK_TILES = 24  # tiles in a task: more reuses a panel longer, fewer keeps th
 _ENOUGH_TASKS = 8  # with few panels, blocks shrink until there are this many tasks to share
 _LONG_DEPTH, _DEPTH_BLOCK = 4096, 512  # a longer sum is added in blocks, which bounds its rounding error
 _LIGHT_EPILOGUE = 8  # cycles a vector, up to which the epilogue is unrolled over a tile that stays in registers
+_SUMS_IN_FLIGHT = 4  # the latency of a multiply-add, in cycles
+_SHORT_LOOP = 4
 _STREAMED_BYTES = 128 * 1024  # smaller operands are probably in cache, or too short for prefetching to matter
 
 
@@ -31,7 +35,8 @@ def schedule_product(k: Builder, reader: Reader, kernel: Product) -> Size:
     blocks = maximum(ceil_div(tiles, _BLOCK_TILES), minimum(wanted, tiles // 2))
     with task_grid(k, (*extents(kernel.axes), blocks, panels)) as (*batch, block, panel):
         first, stop = tiles * block // blocks, tiles * (block + 1) // blocks
-        place = dict(zip(kernel.axes, batch, strict=True))
+        place, panel = dict(zip(kernel.axes, batch, strict=True)), _in_turn(kernel, panel, panels)
+        panel = panel if isinstance(panel, int) else k.bind(k.size(panel), panels)
         for width in _panel_widths(k, columns, panel):
             _Task(k, reader, kernel, place, panel * PANEL, width, first, stop - first).emit()
     vectors = batches * rows * ceil_div(columns, lanes)
@@ -48,6 +53,26 @@ def _panel_widths(k: Builder, columns: Size, panel: Size) -> Iterator[Size]:
         yield PANEL
     with when_equal(k, panel, whole):
         yield rest if isinstance(rest, int) else k.bind(k.size(rest), PANEL)
+
+
+def _unrolled(k: Builder, count: Size, ways: int) -> Iterator[tuple[int, Size]]:
+    """Each step of `range(count)`, with the set of sums that it adds to. A very short loop is written out."""
+    if isinstance(count, int) and count <= _SHORT_LOOP:
+        yield from ((step % ways, step) for step in range(count))
+        return
+    with k.loop(count // ways) as step:
+        yield from ((way, step * ways + way) for way in range(ways))
+    if not same(count % ways, 0):
+        with k.loop(count % ways) as step:
+            yield 0, count // ways * ways + step
+
+
+def _in_turn(kernel: Product, panel: Size, panels: Size) -> Size:
+    """Run again and again on weights a little larger than the first-level cache, it starts where it last ended."""
+    size = kernel.depth.extent * kernel.column.extent * kernel.right.dtype.itemsize
+    if kernel.turn is None or not at_most(size, _STREAMED_BYTES):
+        return panel
+    return panel + kernel.turn % 2 * (panels - 1 - 2 * panel)
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,36 +135,49 @@ class _Task:
         zero = k.constant(0, sums.dtype, vectors[0].lanes)
         cells = [(offset, vector) for offset in range(rows) for vector in vectors]
 
+        outermost, *inner = nest(offsets(kernel.left)[-1], kernel.depth) or (depth,)
+        # A tile of very few sums would wait for each to finish, so it takes several steps at once, into sums apart.
+        ways = max(_SUMS_IN_FLIGHT // len(cells), 1) if sums.dtype.kind == "f" and not at_most(depth, 16) else 1
+
+        def multiply(at: Size, totals: dict[tuple[int, Strip], Cell]) -> None:
+            place = self.place | {kernel.depth: at}
+            shifted = [Strip(self.column + vector.start, vector.lanes, vector.mask) for vector in vectors]
+            right = [self.reader.at(place, kernel.column, strip).value(kernel.right) for strip in shifted]
+            for offset in range(rows):
+                left = self.reader.at(place | {kernel.row: row + offset}).value(kernel.left)
+                for vector, weights in zip(vectors, right, strict=True):
+                    totals[offset, vector].value = k.mul_add(left, weights, totals[offset, vector].value)
+            if turn is not None:
+                self.prefetch(turn * depth + at, turns)
+
         def run(first: Size, steps: Size) -> list[Value]:
-            totals = {cell: Cell(zero) for cell in cells}
-            with k.loop(steps) as step:
-                place = self.place | {kernel.depth: first + step}
-                shifted = [Strip(self.column + vector.start, vector.lanes, vector.mask) for vector in vectors]
-                right = [self.reader.at(place, kernel.column, strip).value(kernel.right) for strip in shifted]
-                for offset in range(rows):
-                    left = self.reader.at(place | {kernel.row: row + offset}).value(kernel.left)
-                    for vector, weights in zip(vectors, right, strict=True):
-                        totals[offset, vector].value = k.mul_add(left, weights, totals[offset, vector].value)
-                if turn is not None:
-                    self.prefetch(turn * depth + first + step, turns)
-            return [totals[cell].value for cell in cells]
+            """The sums over some steps of the outermost loop of the depth."""
+            sets = [{cell: Cell(zero) for cell in cells} for _ in range(ways)]
+            *counts, count = steps, *inner
+            with ExitStack() as loops:
+                index = [loops.enter_context(k.loop(n)) for n in counts]
+                start = (first * product(inner) + flatten([*index, 0], [*counts, count])) if inner else first
+                for way, step in _unrolled(k, count, ways):
+                    multiply(start + step, sets[way])
+            return [sum((each[cell].value for each in sets[1:]), sets[0][cell].value) for cell in cells]
 
         places = [offset * PANEL + vector.start for offset, vector in cells]
         if at_most(depth, _LONG_DEPTH) or sums.dtype.kind != "f":
-            for at, total in zip(places, run(0, depth), strict=True):
+            for at, total in zip(places, run(0, outermost), strict=True):
                 k.store(sums, at, total)
             return
         for at in places:
             k.store(sums, at, zero)
-        with k.loop(ceil_div(depth, _DEPTH_BLOCK)) as block:
-            totals = run(block * _DEPTH_BLOCK, minimum(_DEPTH_BLOCK, depth - block * _DEPTH_BLOCK))
+        size = max(_DEPTH_BLOCK // max(bounds(product(inner))[1], 1), 1)
+        with k.loop(ceil_div(outermost, size)) as block:
+            totals = run(block * size, 1 if size == 1 else minimum(size, outermost - block * size))
             for at, total in zip(places, totals, strict=True):
                 k.store(sums, at, k.load(sums, at, total.lanes) + total)
 
     def prefetch(self, step: Size, turns: int) -> None:
         """Fetch the next panel evenly over all steps of this task. After the last come the next kernel's weights."""
         kernel, right = self.kernel, self.kernel.right
-        size = kernel.depth.extent * kernel.column.extent * right.dtype.itemsize
+        size = product(extents((*kernel.axes, kernel.depth, kernel.column))) * right.dtype.itemsize
         if not kernel.packed or at_most(size, _STREAMED_BYTES) or at_most(kernel.row.extent, _TILE_ROWS):
             return
         assert isinstance(right, Element)

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 
 from monotensor.codegen.arithmetic import lower
 from monotensor.codegen.cpu.schedules.strips import Strip
-from monotensor.codegen.kernels.assemble import divisors
 from monotensor.codegen.kernels.formula import (
     Apply,
     Element,
@@ -21,7 +20,7 @@ from monotensor.codegen.kernels.formula import (
     walk,
 )
 from monotensor.codegen.kernels.kinds import Kernel
-from monotensor.codegen.kernels.views import Axis
+from monotensor.codegen.kernels.views import Axis, divisors
 from monotensor.codegen.loops.builder import Builder, Value
 from monotensor.runtime.status import INDEX_OUT_OF_RANGE
 from monotensor.tensors.dtypes import int64, uint64
@@ -97,8 +96,8 @@ class Point:
                 return self._k.size(self.offset(offset)).convert(dtype)
             case Element(_, offset, buffer):
                 return self.load(buffer, offset)
-            case Lookup(_, variable):
-                index = self._checked(parts[0], variable.extent)
+            case Lookup(_, variable, wraps):
+                index = self._checked(parts[0], variable.extent, wraps)
                 self._place[variable] = bound = self._k.bind(index, variable.extent)
                 self._scattered |= {bound} if index.lanes > 1 else set()
                 return index
@@ -106,11 +105,11 @@ class Point:
                 return lower(self._k, name, dtype, *parts)
         raise AssertionError(f"the schedule has not provided {expr}")
 
-    def _checked(self, index: Value, count: Size) -> Value:
+    def _checked(self, index: Value, count: Size, wraps: bool) -> Value:
         """An index in range. One that is not fails the call, and reads element 0 in the meantime."""
         k, size = self._k, self._k.size(count).convert(int64)
         wide = index.convert(int64)
-        wide = k.select(wide < 0, wide + size, wide) if index.dtype.kind == "i" else wide
+        wide = k.select(wide < 0, wide + size, wide) if wraps and index.dtype.kind == "i" else wide
         outside = wide.bitcast(uint64) >= size.bitcast(uint64)
         with k.when(k.any(outside if self._strip.mask is None or index.lanes == 1 else outside & self._strip.mask)):
             k.fail(INDEX_OUT_OF_RANGE)

@@ -1,0 +1,130 @@
+"""Turns convolutions into the kernels that suit them, with their channels last."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from functools import partial, reduce
+from itertools import product as combinations
+
+import numpy as np
+
+from monotensor.codegen.kernels.stencils import DEPTHWISE
+from monotensor.codegen.kernels.views import COPY, is_constant, viewed
+from monotensor.codegen.passes.folding import folding
+from monotensor.codegen.passes.layout import ChannelsLast, last
+from monotensor.codegen.passes.rewrite import Plan, Rewriter, rewrite, with_bodies
+from monotensor.codegen.passes.simplify import expand, tidy
+from monotensor.codegen.passes.winograd import best_tile, winograd
+from monotensor.tensors.backend import Backend
+from monotensor.tensors.dtypes import float32
+from monotensor.tensors.graph import CONSTANT, INPUT, PROJECT, Graph, Node
+from monotensor.tensors.ops import View
+from monotensor.tensors.symbolic import at_most, product, same
+from monotensor.tensors.tensor import AnyTensor
+from monotensor.tensors.windows import padded, unfolded
+
+_FEW_CHANNELS = 7  # that fill too little of a vector, so that a depthwise filter runs along the rows instead
+_FEW_TAPS = 25
+
+
+def _has(graph: Graph, *ops: object) -> bool:
+    return any(node.op in ops for each in with_bodies(graph) for node in each.nodes)
+
+
+def _channel_constant(node: Node, rank: int) -> bool:
+    """Whether a node is a finite constant that varies only from channel to channel."""
+    shape, data = (1,) * (rank - len(node.shape)) + node.shape, viewed(node).data
+    plain = len(shape) == rank and all(same(size, 1) for axis, size in enumerate(shape) if axis != 1)
+    return plain and is_constant(node) and data is not None and bool(np.isfinite(data).all())
+
+
+def fold_scales(graph: Graph, evaluator: Backend) -> Graph:
+    """(conv(x, w) + b) * s + t  ->  conv(x, w * s) + (b * s + t), for constants by channel: batch norm, folded."""
+    planned: dict[Node, Plan] = {}
+    for each in with_bodies(graph):
+        for conv in (node for node in each.nodes if node.op is Backend.conv and is_constant(node.operands[1])):
+            chain = [conv]
+            while chain[-1] not in each.outputs and len(users := each.users[chain[-1]]) == 1:
+                if users[0].op not in (Backend.add, Backend.multiply) or users[0].operands[0] is not chain[-1]:
+                    break
+                if not (_channel_constant(users[0].operands[1], len(conv.shape)) and same(users[0].shape, conv.shape)):
+                    break
+                chain.append(users[0])
+            if any(node.op is Backend.multiply for node in chain):
+                planned[chain[-1]] = partial(_scaled, chain)
+    return rewrite(graph, evaluator, folding(graph), planned=planned) if planned else graph
+
+
+def _scaled(chain: list[Node], t: Rewriter, new: Callable[[Node], AnyTensor]) -> AnyTensor:
+    (x, weight), shift = map(new, chain[0].operands), None
+    for step in chain[1:]:
+        constant = new(step.operands[1])
+        if step.op is Backend.add:
+            shift = constant if shift is None else shift + constant
+        else:
+            weight = weight * constant.reshape(-1, *[1] * (weight.ndim - 1))
+            shift = None if shift is None else shift * constant
+    result = t.conv(x, weight, **chain[0].attributes)
+    return result if shift is None else result + shift
+
+
+def lower_convolutions(graph: Graph, evaluator: Backend) -> Graph:
+    if not _has(graph, Backend.conv, Backend.pool):
+        return graph
+    layout = ChannelsLast()
+    return rewrite(graph, evaluator, folding(graph), partial(_lower, layout), layout, expand, tidy)
+
+
+def _lower(layout: ChannelsLast, t: Rewriter, node: Node) -> AnyTensor | None:
+    if node.op is not Backend.conv:
+        return None
+    (x, weight), groups = t.operands(node), node.attributes["groups"]
+    stride, padding, dilation = (node.attributes[name] for name in ("stride", "padding", "dilation"))
+    (outputs, inputs), sizes, rank = weight.shape[:2], tuple(map(int, weight.shape[2:])), x.ndim
+    depthwise = same(inputs, 1) and same(outputs, groups)
+    if depthwise and at_most(outputs, _FEW_CHANNELS) and math.prod(sizes) <= _FEW_TAPS:
+        windows = unfolded(t, padded(t, x, range(2, rank), padding), range(2, rank), sizes, stride, dilation)
+        taps = [(..., *tap) for tap in combinations(*map(range, sizes))]
+        return reduce(t.add, [windows[tap] * weight[tap].reshape(outputs, *[1] * (rank - 2)) for tap in taps])
+
+    x, spatial = last(x), range(1, rank - 1)
+    plain = (sizes, stride, dilation, groups, x.dtype) == ((3, 3), (1, 1), (1, 1), 1, float32)
+    if plain and is_constant(weight.native) and (m := best_tile(node.shape, int(inputs))):
+        return layout.first(winograd(t, x, weight, padding, node.shape[2:], m))
+    if same(inputs, 1) and groups > 1:  # with several filters for a channel, each gets a copy of it
+        x = x[..., None].broadcast_to((*x.shape, outputs // groups)).flatten(-2)
+        windows = unfolded(t, padded(t, x, spatial, padding), spatial, sizes, stride, dilation)
+        return layout.first(t.apply(DEPTHWISE, windows, t.apply(COPY, weight[:, 0].permute(*spatial, 0))))
+
+    # A matrix product whose left operand is a view of the windows: one row for each place, channels innermost.
+    windows = unfolded(t, padded(t, x, spatial, padding), spatial, sizes, stride, dilation)
+    places, depth = windows.shape[: rank - 1], math.prod(sizes) * inputs
+    windows = windows.reshape(*places, groups, inputs, *sizes)
+    rows = windows.permute(rank - 1, *range(rank - 1), *range(rank + 1, windows.ndim), rank)
+    filters = last(weight).reshape(groups, outputs // groups, depth).mT
+    if groups == 1:
+        return layout.first(t.matmul(rows.reshape(*places, depth), filters[0]))
+    sums = t.matmul(rows.reshape(groups, product(places), depth), filters)
+    return layout.first(sums.swapaxes(0, 1).reshape(*places, outputs))
+
+
+def share_padding(graph: Graph, evaluator: Backend) -> Graph:
+    """Where a value is used both padded and plain, it is computed into the padded buffer, and the others look there."""
+    planned: dict[Node, Plan] = {}
+    for each in with_bodies(graph):
+        uses = Counter(each.outputs)
+        for pad in (node for node in each.nodes if node.op is Backend.pad):
+            (x,) = pad.operands
+            computed = x.op not in (INPUT, CONSTANT, PROJECT, Backend.full) and not isinstance(x.op, View)
+            if computed and len(each.users[x]) > 1 and not uses[x] and x not in planned and pad not in planned:
+                planned[x], planned[pad] = partial(_inside, pad), partial(_around, pad)
+    return rewrite(graph, evaluator, planned=planned) if planned else graph
+
+
+def _inside(pad: Node, t: Rewriter, new: Callable[[Node], AnyTensor]) -> AnyTensor:
+    x, starts = new(pad.operands[0]), tuple(before for before, _ in pad.attributes["widths"])
+    return t.strided_slice(t.pad(x, **pad.attributes), starts=starts, steps=(1,) * x.ndim, shape=x.shape)
+
+
+def _around(pad: Node, t: Rewriter, new: Callable[[Node], AnyTensor]) -> AnyTensor:
+    return t.operands(new(pad.operands[0]).native)[0]

@@ -1,0 +1,174 @@
+"""Sliding windows: the rules and the plain definitions of convolution and pooling, for any number of spatial axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+from itertools import product as combinations
+from typing import TYPE_CHECKING, Any
+
+from monotensor.runtime.errors import ShapeError
+from monotensor.tensors.dtypes import FLOAT, NUMBER, limits
+from monotensor.tensors.guards import require
+from monotensor.tensors.ops import AnyOp, Type, check_kind
+from monotensor.tensors.symbolic import Shape, Size, ceil_div, maximum, product, same
+
+if TYPE_CHECKING:
+    from monotensor.tensors.tensor import AnyTensor
+
+Ints = tuple[int, ...]
+Widths = tuple[tuple[Size, Size], ...]  # before and after, for each axis
+
+_FEW_TAPS = 25  # up to here a pool is one expression of shifted views; beyond, one reduction for each axis
+
+
+def positions(
+    name: str, length: Size, size: int, step: int, dilation: int, padding: tuple[Size, Size] = (0, 0)
+) -> Size:
+    """How many windows fit along an axis."""
+    room = length + padding[0] + padding[1] - (dilation * (size - 1) + 1)
+    if not require(room >= 0, name):
+        raise ShapeError(
+            f"{name}: a window of {size} with dilation {dilation} does not fit an axis of {length} "
+            f"padded by {padding}; use a larger input or more padding"
+        )
+    return room // step + 1
+
+
+def unfold(op: AnyOp, x: AnyTensor, *, axis: int, size: int, step: int, dilation: int) -> Type:
+    count = positions(op.name, x.shape[axis], size, step, dilation)
+    return Type((*x.shape[:axis], count, *x.shape[axis + 1 :], size), x.dtype)
+
+
+def unfold_source(
+    index: Shape, result: Shape, operand: Shape, *, axis: int, step: int, dilation: int, **_: Any
+) -> Shape:
+    return (*index[:axis], index[axis] * step + index[-1] * dilation, *index[axis + 1 : -1])
+
+
+def padded(backend: Any, x: AnyTensor, axes: Sequence[int], padding: Widths, value: float = 0) -> AnyTensor:
+    by_axis = dict(zip(axes, padding, strict=True))
+    widths = tuple(by_axis.get(axis, (0, 0)) for axis in range(x.ndim))
+    result: AnyTensor = x if all(same(pair, (0, 0)) for pair in widths) else backend.pad(x, widths=widths, value=value)
+    return result
+
+
+def unfolded(backend: Any, x: AnyTensor, axes: Sequence[int], sizes: Shape, stride: Ints, dilation: Ints) -> AnyTensor:
+    """The axes count windows instead of elements, and the place within a window follows as new last axes."""
+    for axis, size, step, gap in zip(axes, sizes, stride, dilation, strict=True):
+        x = backend.unfold(x, axis=axis, size=int(size), step=step, dilation=gap)
+    return x
+
+
+def _check_filters(op: AnyOp, x: AnyTensor, weight: AnyTensor, channels: Size, outputs: Size, groups: int) -> None:
+    check_kind(op, x, FLOAT)
+    if (
+        x.ndim != weight.ndim
+        or not require(x.shape[1] == channels, op.name)
+        or not require(outputs % groups == 0, op.name)
+    ):
+        raise ShapeError(
+            f"{op} with a weight of shape {weight.shape} and {groups} groups needs an input of shape "
+            f"(batch, {channels}{', length' * (weight.ndim - 2)}), and groups that divide the channels; got {x.shape}"
+        )
+
+
+def conv(
+    op: AnyOp, x: AnyTensor, weight: AnyTensor, *, stride: Ints, padding: Widths, dilation: Ints, groups: int
+) -> Type:
+    _check_filters(op, x, weight, weight.shape[1] * groups, weight.shape[0], groups)
+    spatial = zip(x.shape[2:], map(int, weight.shape[2:]), stride, dilation, padding, strict=True)
+    return Type((x.shape[0], weight.shape[0], *[positions(op.name, *each) for each in spatial]), x.dtype)
+
+
+def plain_conv(
+    backend: Any, x: AnyTensor, weight: AnyTensor, *, stride: Ints, padding: Widths, dilation: Ints, groups: int
+) -> AnyTensor:
+    """Each group's filters times a matrix that has one window in each column."""
+    rank, axes = x.ndim, range(2, x.ndim)
+    windows = unfolded(backend, padded(backend, x, axes, padding), axes, weight.shape[2:], stride, dilation)
+    places, depth = windows.shape[2:rank], product(weight.shape[1:])
+    columns = windows.permute(0, 1, *range(rank, windows.ndim), *axes).reshape(
+        x.shape[0], groups, depth, product(places)
+    )
+    return (weight.reshape(groups, weight.shape[0] // groups, depth) @ columns).reshape(
+        x.shape[0], weight.shape[0], *places
+    )
+
+
+def _spread_sizes(x: AnyTensor, weight: AnyTensor, stride: Ints, padding: Widths, dilation: Ints) -> list[Size]:
+    spatial = zip(x.shape[2:], weight.shape[2:], stride, dilation, padding, strict=True)
+    return [(n - 1) * step + gap * (size - 1) + 1 - before - after for n, size, step, gap, (before, after) in spatial]
+
+
+def conv_transpose(
+    op: AnyOp, x: AnyTensor, weight: AnyTensor, *, stride: Ints, padding: Widths, dilation: Ints, groups: int
+) -> Type:
+    """`padding` is cut from the full result. Where it is negative, zeros are added."""
+    _check_filters(op, x, weight, weight.shape[0], weight.shape[0], groups)
+    sizes = _spread_sizes(x, weight, stride, padding, dilation)
+    if not all(require(size >= 1, op.name) for size in (*sizes, *x.shape[2:])):
+        raise ShapeError(f"{op} of shape {x.shape} with padding {padding} leaves no elements; use less padding")
+    return Type((x.shape[0], weight.shape[1] * groups, *sizes), x.dtype)
+
+
+def plain_conv_transpose(
+    backend: Any, x: AnyTensor, weight: AnyTensor, *, stride: Ints, padding: Widths, dilation: Ints, groups: int
+) -> AnyTensor:
+    """One plain convolution gives every phase of the stride as channels, which are then interleaved.
+
+    With `taps = ceil(kernel / stride)`:  y[q * stride + phase] = sum over t < taps of x[q - t] w[t * stride + phase]
+    """
+    wanted = (x.shape[0], weight.shape[1] * groups, *_spread_sizes(x, weight, stride, padding, dilation))
+    rank, inputs, outputs = x.ndim - 2, weight.shape[0] // groups, weight.shape[1]
+    taps = []
+    for axis, (step, gap) in enumerate(zip(stride, dilation, strict=True), 2):
+        length = int(weight.shape[axis])
+        taps.append(int(ceil_div(gap * (length - 1) + 1, step)))
+        spread = padded(backend, weight.unsqueeze(axis + 1), [axis + 1], ((0, gap - 1),)).flatten(axis, axis + 1)
+        spread = spread[(*[slice(None)] * axis, slice(gap * (length - 1) + 1))]
+        weight = padded(backend, spread, [axis], ((0, taps[-1] * step - spread.shape[axis]),))
+    weight = weight.reshape(groups, inputs, outputs, *[n for pair in zip(taps, stride, strict=True) for n in pair])
+    tap_axes = list(range(3, weight.ndim, 2))
+    # The phases come before the channels, so that with the channels last, interleaving moves whole pixels.
+    weight = weight.flip(tap_axes).permute(0, *[axis + 1 for axis in tap_axes], 2, 1, *tap_axes)
+    weight = weight.reshape(groups * math.prod(stride) * outputs, inputs, *taps)
+    around = tuple((n - 1, n - 1) for n in taps)
+    phases = backend.conv(x, weight, stride=(1,) * rank, padding=around, dilation=(1,) * rank, groups=groups)
+    places = phases.shape[2:]
+    phases = phases.reshape(x.shape[0], groups, *stride, outputs, *places)
+    order = [axis for number in range(rank) for axis in (3 + rank + number, 2 + number)]
+    full = phases.permute(0, 1, 2 + rank, *order).reshape(
+        *wanted[:2], *[n * s for n, s in zip(places, stride, strict=True)]
+    )
+    spans = list(zip(padding, wanted[2:], full.shape[2:], strict=True))
+    grown = tuple((maximum(-before, 0), maximum(before + size - has, 0)) for (before, _), size, has in spans)
+    starts = [maximum(before, 0) for before, _ in padding]
+    full = padded(backend, full, range(2, x.ndim), grown)
+    result: AnyTensor = backend.strided_slice(full, starts=(0, 0, *starts), steps=(1,) * x.ndim, shape=wanted)
+    return result
+
+
+def pool(
+    op: AnyOp, x: AnyTensor, *, axes: Ints, sizes: Ints, stride: Ints, padding: Widths, dilation: Ints, combine: str
+) -> Type:
+    check_kind(op, x, NUMBER)
+    shape = list(x.shape)
+    for axis, *window in zip(axes, sizes, stride, dilation, padding, strict=True):
+        shape[axis] = positions("pooling", shape[axis], *window)  # type: ignore[arg-type]
+    return Type(tuple(shape), x.dtype)
+
+
+def plain_pool(
+    backend: Any, x: AnyTensor, *, axes: Ints, sizes: Ints, stride: Ints, padding: Widths, dilation: Ints, combine: str
+) -> AnyTensor:
+    """`combine` is "maximum" or "add". The padding is its identity."""
+    x = padded(backend, x, axes, padding, limits(x.dtype)[0] if combine == "maximum" else 0)
+    if math.prod(sizes) <= _FEW_TAPS:
+        windows = unfolded(backend, x, axes, sizes, stride, dilation)
+        return reduce(getattr(backend, combine), [windows[(..., *tap)] for tap in combinations(*map(range, sizes))])
+    for axis, size, step, gap in zip(axes, sizes, stride, dilation, strict=True):
+        windows = backend.unfold(x, axis=axis, size=size, step=step, dilation=gap)
+        x = (backend.max if combine == "maximum" else backend.sum)(windows, axes=(x.ndim,)).squeeze(-1)
+    return x
