@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from monotensor.backends.ndarray.random import threefry
 from monotensor.runtime.errors import BoundsError
 from monotensor.tensors.dtypes import DType, limits
-from monotensor.tensors.threefry import INJECTIONS, PARITY, ROTATIONS
 
 Array = NDArray[Any]
 Axes = tuple[int, ...]
@@ -93,17 +93,6 @@ def _argsort(x: Array, descending: bool) -> Any:
     return x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1]
 
 
-def _threefry(key0: Array, key1: Array, a: Array, b: Array) -> Any:
-    keys = (key0, key1, key0 ^ key1 ^ np.uint32(PARITY))
-    a, b = a + key0, b + key1
-    for turn in range(1, INJECTIONS + 1):
-        for bits in ROTATIONS[(turn - 1) % 2]:
-            a = a + b
-            b = (b << bits | b >> 32 - bits) ^ a
-        a, b = a + keys[turn % 3], b + keys[(turn + 1) % 3] + np.uint32(turn)
-    return a ^ b
-
-
 def _sum(x: Array, axes: Axes) -> Any:
     """NumPy sums pairwise only along a contiguous axis. Elsewhere float32 is widened, and float64 rearranged."""
     along_rows = axes == tuple(range(x.ndim - len(axes), x.ndim)) and x.flags.c_contiguous
@@ -179,7 +168,7 @@ TABLE: dict[str, Callable[..., Any]] = {name: getattr(np, name) for name in _SAM
     "sort": np.sort,
     "argsort": _argsort,
     "top_k": lambda x, k, largest: _argsort(x, largest)[..., :k],
-    "threefry": _threefry,
+    "threefry": threefry,
     "pow": _pow,
     "round": np.rint,
     "erf": _compiled(_erf),
