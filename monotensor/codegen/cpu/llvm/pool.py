@@ -19,8 +19,8 @@ from monotensor.runtime.threads import MOST_THREADS
 
 _DENIED = 1
 _CHUNKS = 8  # in a share: more evens out the threads' finishing times, and costs an atomic operation each
-_SPINS = 10_000  # pauses before a worker sleeps, about 0.2 ms: longer than most gaps between jobs
-_PATIENCE = 2_000  # pauses before the caller offers its core to the worker that it waits for
+_PATIENCE = 500  # pauses, about 10 µs, after which a waiting thread offers its core to any other that shares it
+_SPINS = 20 * _PATIENCE  # pauses before a worker sleeps: longer than most gaps between jobs
 _LINE = 16  # words between values that different threads write: two cache lines, since neighbours are fetched too
 
 _KERNEL, _ARGUMENTS, _TASKS, _SHARES, _PER_SHARE = range(5)
@@ -110,10 +110,13 @@ def _worker(pool: _Memory) -> None:
     me = f.cast("ptrtoint", f.arguments[0], pool.word)
     with float_mode(f), f.forever():
         again = f.label()
-        with f.loop(f.number(0), f.number(_SPINS)):
+        with f.loop(f.number(0), f.number(_SPINS)) as spin:
             with f.when(pool.get(_REMAINING, me) > 0):
                 f.call("void", "pool.drain", me)
                 f.jump(again)
+            # A worker that was woken on the caller's core stays runnable this way, until the scheduler moves it.
+            with f.when((spin % _PATIENCE).equals(_PATIENCE - 1)):
+                f.call("i32", "sched_yield")
             _pause(f)
         # The worker raises its flag and then looks for work; the caller posts work and then looks at the flag.
         pool.posix("pthread_mutex_lock", _MUTEX)

@@ -56,7 +56,8 @@ class _Task:
         self.pitch = vectors * self.lanes
         self.tile = k.target.vector_registers // 4  # rows of sums that are held in registers
         self.queries, self.mixed = self.rows(int(kernel.width.extent)), self.rows(int(kernel.channel.extent))
-        self.scores, self.biases = self.rows(_KEY_BLOCK), self.rows(_KEY_BLOCK * (kernel.query in kernel.bias.axes))
+        self.staged = kernel.query in kernel.bias.axes  # a bias for each query must be transposed like the queries
+        self.scores, self.biases = self.rows(_KEY_BLOCK), self.rows(_KEY_BLOCK * self.staged)
         self.totals = k.scratch(self.dtype, self.pitch)
 
     def rows(self, count: int) -> Buffer:
@@ -124,9 +125,8 @@ class _Task:
             start = block * _KEY_BLOCK
             count = minimum(_KEY_BLOCK, keys - start)
             count = _KEY_BLOCK if same(keys % _KEY_BLOCK, 0) else count
-            self.score(lanes, start, count)
             before = peak.value
-            self.mask(lanes, start, count, shift, peak)
+            self.score(lanes, start, count, shift, peak)
             level = k.select(peak.value.equals(-math.inf), 0, peak.value)
             fade = exp_nonpositive(k, before - level)
             weight = Cell(zero)
@@ -138,41 +138,36 @@ class _Task:
             self.mix(lanes, start, count, fade)
         k.store(self.totals, 0, total.value)
 
-    def score(self, lanes: int, start: Size, count: Size) -> None:
+    def score(self, lanes: int, start: Size, count: Size, shift: Size, peak: Cell) -> None:
+        """Fill a block of scores, and raise the peak. A last tile that is not whole repeats the last key."""
         k, kernel = self.k, self.kernel
+        if self.staged:
+            self.stage(kernel.bias, kernel.key_axis, start, count, self.biases)
         with k.loop(ceil_div(count, self.tile)) as tile:
-            keys = [tile * self.tile + offset for offset in range(self.tile)]
-            read = keys if same(count % self.tile, 0) else [minimum(key, count - 1) for key in keys]
+            rows = [tile * self.tile + offset for offset in range(self.tile)]
+            keys = rows if same(count % self.tile, 0) else [minimum(row, count - 1) for row in rows]
             sums = [Cell(k.constant(0, self.dtype, lanes)) for _ in keys]
             with k.loop(kernel.width.extent) as step:
                 queries = k.load(self.queries, step * self.pitch, lanes)
-                for key, cell in zip(read, sums, strict=True):
+                for key, cell in zip(keys, sums, strict=True):
                     at = self.reader.at(self.place | {kernel.key_axis: start + key, kernel.width: step})
                     cell.value = k.mul_add(at.value(kernel.k), queries, cell.value)
-            for key, cell in zip(keys, sums, strict=True):
-                k.store(self.scores, key * self.pitch, cell.value)
+            scores = [self.masked(cell.value, start, key, shift) for key, cell in zip(keys, sums, strict=True)]
+            for row, score in zip(rows, scores, strict=True):
+                k.store(self.scores, row * self.pitch, score)
+                peak.value = k.greater(score, peak.value)
 
-    def mask(self, lanes: int, start: Size, count: Size, shift: Size, peak: Cell) -> None:
-        """Add the bias to a block of scores, hide what must not be seen, and raise the peak."""
-        k, kernel = self.k, self.kernel
-        staged = kernel.query in kernel.bias.axes
-        unbiased = isinstance(kernel.bias, Literal) and kernel.bias.value == 0
-        if staged:
-            self.stage(kernel.bias, kernel.key_axis, start, count, self.biases)
-        with k.loop(count) as key:
-            scores = k.load(self.scores, key * self.pitch, lanes)
-            if not unbiased:
-                at = self.reader.at(self.place | {kernel.key_axis: start + key})
-                bias = k.load(self.biases, key * self.pitch, lanes) if staged else at.value(kernel.bias)
-                scores = k.select(k.splat(bias, lanes).equals(-math.inf), -math.inf, scores + bias)
-            if kernel.causal:
-                early = k.first_lanes(start + key - shift - self.first, lanes)
-                scores = (
-                    k.constant(-math.inf, self.dtype, lanes) if early is None else k.select(early, -math.inf, scores)
-                )
-            if kernel.causal or not unbiased:
-                k.store(self.scores, key * self.pitch, scores)
-            peak.value = k.greater(scores, peak.value)
+    def masked(self, scores: Value, start: Size, key: Size, shift: Size) -> Value:
+        """One key's scores with their bias, and -inf for the queries that must not see it."""
+        k, kernel, lanes = self.k, self.kernel, scores.lanes
+        if not (isinstance(kernel.bias, Literal) and kernel.bias.value == 0):
+            at = self.reader.at(self.place | {kernel.key_axis: start + key})
+            bias = k.load(self.biases, key * self.pitch, lanes) if self.staged else at.value(kernel.bias)
+            scores = k.select(k.splat(bias, lanes).equals(-math.inf), bias, scores + bias)
+        if not kernel.causal:
+            return scores
+        early = k.first_lanes(start + key - shift - self.first, lanes)
+        return k.constant(-math.inf, self.dtype, lanes) if early is None else k.select(early, -math.inf, scores)
 
     def mix(self, lanes: int, start: Size, count: Size, fade: Value) -> None:
         k, kernel = self.k, self.kernel

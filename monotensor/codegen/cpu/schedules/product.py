@@ -92,19 +92,22 @@ class _Task:
             heights = sorted({min(total, _TILE_ROWS), total % _TILE_ROWS} - {0}, reverse=True)
         else:
             heights = [n for n in range(_TILE_ROWS, 0, -1) if not at_most(total, n - 1)]
-        unrolled = len(heights) <= 2 and self.reader.cost <= _LIGHT_EPILOGUE
+        # The other heights share one loop for their epilogue, which reads the sums back from the stack.
+        unrolled = [
+            n for n in heights if self.reader.cost <= _LIGHT_EPILOGUE and (n == _TILE_ROWS or isinstance(total, int))
+        ]
         with k.loop(self.tiles) as tile:
             row = (self.first_tile + tile) * _TILE_ROWS
             height = heights[0] if isinstance(total, int) and len(heights) == 1 else minimum(_TILE_ROWS, total - row)
             shared = k.scratch(dtype, _TILE_ROWS * PANEL)
             for rows in heights:
                 with when_equal(k, height, rows):
-                    sums = k.scratch(dtype, rows * PANEL) if unrolled else shared
+                    sums = k.scratch(dtype, rows * PANEL) if rows in unrolled else shared
                     self.multiply(tile, row, rows, sums)
-                    for offset in range(rows) if unrolled else ():
+                    for offset in range(rows) if rows in unrolled else ():
                         self.finish(row, offset, sums)
-            if not unrolled:
-                with k.loop(height) as step:
+            if unrolled != heights:
+                with k.loop(height % _TILE_ROWS if unrolled else height) as step:
                     self.finish(row, step, shared)
 
     def multiply(self, tile: Size, row: Size, rows: int, sums: Buffer) -> None:
@@ -147,7 +150,7 @@ class _Task:
                 left = self.reader.at(place | {kernel.row: row + offset}).value(kernel.left)
                 for vector, weights in zip(vectors, right, strict=True):
                     totals[offset, vector].value = k.mul_add(left, weights, totals[offset, vector].value)
-            if turn is not None:
+            if turn is not None and rows > 2:  # fewer rows are short of loads as it is
                 self.prefetch(turn * depth + at, turns)
 
         def run(first: Size, steps: Size) -> list[Value]:
