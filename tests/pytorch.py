@@ -1,0 +1,46 @@
+"""Compares our layers and functions with PyTorch's. It is imported only when a comparison runs."""
+
+import numpy as np
+import pytest
+
+import monotensor as mt
+from tests.paths import assert_matches, map_leaves
+
+
+def torch_module():
+    torch = pytest.importorskip("torch")
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    return torch
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype("float32")
+
+
+def copy_state(theirs, ours):
+    """Give both layers the same random values, once their keys and shapes are seen to agree."""
+    torch, states = torch_module(), ours.states()
+    assert list(states) == list(theirs.state_dict())
+    for name, value in theirs.state_dict().items():
+        value.add_(0.1 * torch.randn_like(value))  # or a bias that starts at 0 would go untested
+        states[name].value = value.numpy()
+    return theirs.eval(), ours.eval()
+
+
+def twins(name, *args, **options):
+    """PyTorch's layer and ours, in evaluation mode and with the same weights."""
+    return copy_state(getattr(torch_module().nn, name)(*args, **options), getattr(mt.nn, name)(*args, **options))
+
+
+def leaves(tree):
+    return [x for item in tree for x in leaves(item)] if isinstance(tree, tuple | list) else [tree] * (tree is not None)
+
+
+def assert_agree(path, theirs, ours, *arrays, tolerance=64):
+    torch = torch_module()
+    with torch.no_grad():
+        want = [x.numpy() for x in leaves(theirs(*map_leaves(torch.tensor, arrays)))]
+    got = path(lambda *inputs: leaves(ours(*inputs)), *arrays)
+    for number, (a, b) in enumerate(zip(got, want, strict=True)):
+        assert_matches(a, b, tolerance, np.abs(b[np.isfinite(b)]).max(initial=1), f"result {number}")
