@@ -69,7 +69,7 @@ def interfaces(settings: Settings) -> Iterator[Row]:
 
 
 def symbolic(settings: Settings) -> Iterator[Row]:
-    for name in ("mlp-1", "mlp-256", "transformer", "minilm-16", "minilm-128"):
+    for name in ("mlp-1", "mlp-256", "cnn", "kws", "lstm", "transformer", "minilm-16", "minilm-128", "resnet"):
         workload = TUNED[name]
         contenders = {
             kind: Contender(workload.specialized(settings.threads, kind == "symbolic"), workload.inputs())
@@ -102,8 +102,7 @@ def eager_operations(settings: Settings) -> Iterator[Row]:
 def eager_models(settings: Settings) -> Iterator[Row]:
     if "torch" not in settings.peers:
         return
-    for name in ("mlp-256", "transformer", "minilm-128"):
-        workload = TUNED[name]
+    for name, workload in TUNED.items():
         model, inputs = workload.model(), workload.inputs()
         contenders = {
             "ours": Contender(model, tuple(map(mt.tensor, inputs))),
@@ -123,15 +122,16 @@ def _in_fresh_process(setup: str, statement: str, **environment: str) -> float:
 
 def specializing(settings: Settings) -> Iterator[Row]:
     """From a loaded model to its first result, so that whatever is imported or compiled lazily counts."""
-    setup = "from benchmarks.workloads import TUNED; workload = TUNED['minilm-16']; workload.model()"
     statement = f"workload.specialized({settings.threads}, symbolic=True)(*workload.inputs())"
-    cold, cached = [], []
-    for _ in range(min(settings.rounds, 3)):
-        with TemporaryDirectory() as folder:
-            cold.append(_in_fresh_process(setup, statement, MONOTENSOR_CACHE=folder))
-            cached.append(_in_fresh_process(setup, statement, MONOTENSOR_CACHE=folder))
-    yield _within_time(f"MiniLM, cold, in {len(cold)} processes", Timing.of(cold), 3)
-    yield _within_time(f"MiniLM, cached, in {len(cached)} processes", Timing.of(cached), 0.5)
+    for title, name in {"MiniLM": "minilm-16", "ResNet-18": "resnet"}.items():
+        setup = f"from benchmarks.workloads import TUNED; workload = TUNED[{name!r}]; workload.model()"
+        cold, cached = [], []
+        for _ in range(min(settings.rounds, 3)):
+            with TemporaryDirectory() as folder:
+                cold.append(_in_fresh_process(setup, statement, MONOTENSOR_CACHE=folder))
+                cached.append(_in_fresh_process(setup, statement, MONOTENSOR_CACHE=folder))
+        yield _within_time(f"{title}, cold, in {len(cold)} processes", Timing.of(cold), 3)
+        yield _within_time(f"{title}, cached, in {len(cached)} processes", Timing.of(cached), 0.5)
 
 
 def importing(settings: Settings) -> Iterator[Row]:

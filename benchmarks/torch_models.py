@@ -6,7 +6,7 @@ from torch.nn import functional
 
 import monotensor as mt
 from benchmarks import models
-from examples import minilm
+from examples import minilm, resnet
 
 
 class Elementwise(nn.Module):
@@ -52,7 +52,39 @@ class MiniLM(Copy):
         return functional.normalize((x * weights[:, :, None]).sum(1) / weights.sum(1, keepdim=True).clamp(min=1))
 
 
+class Recurrent(Copy):
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layer(x)[0]
+
+
+class Residual(Copy):
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.body(x)
+
+
+class Skip(Copy):
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([x, self.body(x)], 1)
+
+
+class Block(Copy):
+    def forward(self, x: Tensor) -> Tensor:
+        return self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_())).add_(self.downsample(x)).relu_()
+
+
+class ResNet18(Copy):
+    def forward(self, images: Tensor) -> Tensor:
+        x = functional.max_pool2d(self.bn1(self.conv1(images)).relu_(), 3, stride=2, padding=1)
+        x = self.layer4(self.layer3(self.layer2(self.layer1(x))))
+        return self.fc(functional.adaptive_avg_pool2d(x, 1).flatten(1))
+
+
 COPIES = {
+    models.Recurrent: Recurrent,
+    models.Residual: Residual,
+    models.Skip: Skip,
+    resnet.Block: Block,
+    resnet.ResNet18: ResNet18,
     minilm.Embeddings: Embeddings,
     minilm.SelfAttention: SelfAttention,
     minilm.EncoderLayer: EncoderLayer,
@@ -72,6 +104,20 @@ def _twin(ours: object) -> nn.Module:
             return nn.Embedding(ours.num_embeddings, ours.embedding_dim)
         case mt.nn.LayerNorm():
             return nn.LayerNorm(ours.normalized_shape, ours.eps)
+        case mt.nn.Conv2d() | mt.nn.ConvTranspose2d():
+            sizes = ours.in_channels, ours.out_channels, ours.kernel_size, ours.stride, ours.padding
+            return getattr(nn, type(ours).__name__)(*sizes, groups=ours.groups, bias=ours.bias is not None)
+        case mt.nn.BatchNorm2d():
+            return nn.BatchNorm2d(ours.num_features, ours.eps)
+        case mt.nn.MaxPool2d():
+            return nn.MaxPool2d(ours.kernel_size, ours.stride, ours.padding)
+        case mt.nn.AdaptiveAvgPool2d():
+            return nn.AdaptiveAvgPool2d(ours.output_size)
+        case mt.nn.LSTM() | mt.nn.GRU():
+            sizes = ours.input_size, ours.hidden_size, ours.num_layers
+            return getattr(nn, type(ours).__name__)(*sizes, batch_first=True, bidirectional=ours.bidirectional)
+        case mt.nn.Flatten() | mt.nn.Identity():
+            return getattr(nn, type(ours).__name__)()
         case mt.nn.ReLU():
             return nn.ReLU(inplace=True)
         case mt.nn.Tanh():
