@@ -7,6 +7,7 @@ from monotensor import nn
 from monotensor.backends.ndarray import NdArray
 from monotensor.io import load, save
 from monotensor.runtime.errors import BackendError, BoundsError, DTypeError, Error, FormatError, ShapeError, TraceError
+from monotensor.tensors import random
 from monotensor.tensors.backend import Backend, TableBackend
 from monotensor.tensors.contract import BoolTensorOps, FloatTensorOps, IntTensorOps, ModuleOps
 from monotensor.tensors.dtypes import (
@@ -95,7 +96,10 @@ from monotensor.tensors.functions.elementwise import (
 )
 from monotensor.tensors.functions.indexing import take, take_along_axis
 from monotensor.tensors.functions.neural import attention, layer_norm, log_softmax, matmul, softmax
+from monotensor.tensors.functions.padding import pad, roll, tile
 from monotensor.tensors.functions.reductions import all, any, argmax, argmin, max, mean, min, prod, std, sum, var
+from monotensor.tensors.functions.running import cummax, cummin, cumprod, cumsum, cumulative_prod, cumulative_sum, diff
+from monotensor.tensors.functions.selecting import one_hot, repeat
 from monotensor.tensors.functions.shapes import (
     broadcast_to,
     concat,
@@ -111,6 +115,7 @@ from monotensor.tensors.functions.shapes import (
     stack,
     swapaxes,
 )
+from monotensor.tensors.functions.statistics import logsumexp
 from monotensor.tensors.selection import available_backends, get_backend, set_backend, use_backend
 from monotensor.tensors.state import Param, State
 from monotensor.tensors.symbolic import Dim
@@ -198,6 +203,13 @@ __all__ = [
     "cond",
     "cos",
     "cosh",
+    "cummax",
+    "cummin",
+    "cumprod",
+    "cumsum",
+    "cumulative_prod",
+    "cumulative_sum",
+    "diff",
     "divide",
     "equal",
     "erf",
@@ -236,6 +248,7 @@ __all__ = [
     "logical_not",
     "logical_or",
     "logical_xor",
+    "logsumexp",
     "masked_fill",
     "matmul",
     "matrix_transpose",
@@ -249,14 +262,19 @@ __all__ = [
     "negative",
     "nn",
     "not_equal",
+    "one_hot",
     "ones",
     "ones_like",
+    "pad",
     "permute_dims",
     "pow",
     "prod",
+    "random",
     "reciprocal",
     "remainder",
+    "repeat",
     "reshape",
+    "roll",
     "round",
     "rsqrt",
     "save",
@@ -282,6 +300,7 @@ __all__ = [
     "tan",
     "tanh",
     "tensor",
+    "tile",
     "trunc",
     "uint8",
     "uint16",

@@ -8,20 +8,26 @@ from numpy.typing import NDArray
 
 from monotensor.io.container import Container, PathLike, open_container, write_container
 from monotensor.runtime.errors import DTypeError, FormatError
+from monotensor.tensors import random
 from monotensor.tensors.dtypes import Float, kind_of
 from monotensor.tensors.module import Module, members
 from monotensor.tensors.state import State
 
 Rename: TypeAlias = Mapping[str, str | None] | Callable[[str], str | None]
 
+_RANDOM_KEY = "monotensor/random"  # no attribute has a slash in its name
 
-def save(path: PathLike, *objects: Module, meta: Mapping[str, Any] | None = None) -> None:
-    """Write a module's persistent `State`, and any JSON data in `meta`, as safetensors. The write is atomic."""
+
+def save(path: PathLike, *objects: Module | State, meta: Mapping[str, Any] | None = None) -> None:
+    """Write a module's persistent `State`, and any JSON data in `meta`, as safetensors. The write is atomic.
+
+    `mt.random.state` may be given beside the module, here and in `load`.
+    """
     keys = _first_keys(_states("save", objects))
     write_container(path, {key: np.asarray(state.value) for state, key in keys.items()}, {} if meta is None else meta)
 
 
-def load(path: PathLike, *objects: Module, strict: bool = True, rename: Rename | None = None) -> dict[str, Any]:
+def load(path: PathLike, *objects: Module | State, strict: bool = True, rename: Rename | None = None) -> dict[str, Any]:
     """Fill a module from a safetensors file, and return its `meta`, or the text metadata that another tool wrote.
 
     `rename` takes a key of the file to that of the module, or to `None` to drop it; a mapping keeps the keys that it
@@ -35,7 +41,8 @@ def load(path: PathLike, *objects: Module, strict: bool = True, rename: Rename |
         problems = []
         if strict:
             problems += [f"missing: {key}" for state, key in _first_keys(states).items() if state not in sources]
-            problems += [f"extra: {key}" for key in extra]
+            has_module = any(isinstance(item, Module) for item in objects)
+            problems += [f"extra: {key}" for key in extra if has_module]
         hint = "\nmatch the keys with rename=, or skip missing and extra ones with strict=False" if problems else ""
         arrays = {}
         for state, keys in sources.items():
@@ -54,9 +61,13 @@ def load(path: PathLike, *objects: Module, strict: bool = True, rename: Rename |
 def _states(action: str, objects: tuple[object, ...]) -> dict[str, State]:
     """Every `State` of the objects, under each key that it may have in a file."""
     states: dict[str, State] = {}
-    for position, item in enumerate(objects):
+    if random.state in objects:
+        states[_RANDOM_KEY] = random.state
+    for position, item in enumerate(item for item in objects if item is not random.state):
         if not isinstance(item, Module):
-            raise DTypeError(f"{action} takes a path and then a Module, not a {type(item).__name__}")
+            raise DTypeError(
+                f"{action} takes a path and then a Module and mt.random.state, not a {type(item).__name__}"
+            )
         if position:
             raise DTypeError(f"{action} takes one Module, as its keys have no prefix; make them attributes of another")
         for key, member in members(item):
@@ -82,7 +93,7 @@ def _sources(
     extra = []
     for key in file.entries:
         name = rename(key) if callable(rename) else (rename or {}).get(key, key)
-        if name is None:
+        if name is None or (name == _RANDOM_KEY and name not in states):
             continue
         if name not in states:
             extra.append(key if name == key else f"{key} (renamed to {name})")

@@ -13,6 +13,8 @@ from monotensor.tensors.tensor import AnyTensor
 class State:
     """A cell that holds a tensor, and keeps its shape and dtype. One that is not persistent is never saved."""
 
+    default_name = "state"  # in a program, if no module or variable gives it one
+
     def __init__(self, value: Any, persistent: bool = True) -> None:
         self.stored = tensor(value)  # what it holds outside any transform
         self.persistent = persistent

@@ -14,7 +14,19 @@ from monotensor.runtime.errors import DTypeError, ShapeError
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.dispatch import TRANSFORM, Handle, Transform
 from monotensor.tensors.dtypes import Float, Int, Kind, kind_of
-from monotensor.tensors.functions import creation, elementwise, indexing, neural, reductions, shapes
+from monotensor.tensors.functions import (
+    creation,
+    elementwise,
+    indexing,
+    neural,
+    padding,
+    reductions,
+    running,
+    selecting,
+    shapes,
+    statistics,
+    updates,
+)
 from monotensor.tensors.functions.operands import Operand
 from monotensor.tensors.selection import BackendLike, get_backend
 from monotensor.tensors.symbolic import Size, product
@@ -67,6 +79,11 @@ class Tensor(Handle, Generic[B, D, K]):
         """The last two axes swapped."""
         return shapes.matrix_transpose(self)
 
+    @property
+    def at(self) -> updates.At[Tensor[B, D, K]]:
+        """Updates that give a new tensor: `x.at[key].set(v)`, and `add`, `multiply`, `min` and `max`."""
+        return updates.At(self)
+
     def to(self, backend: BackendLike) -> Tensor[Any, D, K]:
         """The same values on another backend, or this tensor if it is there already."""
         return (TRANSFORM.get() or get_backend(backend)).lift(self)
@@ -113,7 +130,7 @@ class Tensor(Handle, Generic[B, D, K]):
         return (self[row] for row in range(len(self)))
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
-        raise DTypeError("tensors are immutable; build a new one, as with mt.where or mt.concat")
+        raise DTypeError("tensors are immutable; write x = x.at[key].set(value)")
 
     def __repr__(self) -> str:
         if isinstance(self.backend, Transform):
@@ -187,6 +204,12 @@ class Tensor(Handle, Generic[B, D, K]):
     std = reductions.std
     argmax = reductions.argmax
     argmin = reductions.argmin
+    logsumexp = statistics.logsumexp
+    cumsum = running.cumsum
+    cumprod = running.cumprod
+    cummax = running.cummax
+    cummin = running.cummin
+    diff = running.diff
 
     reshape = shapes.reshape
     flatten = shapes.flatten
@@ -198,6 +221,9 @@ class Tensor(Handle, Generic[B, D, K]):
     broadcast_to = shapes.broadcast_to
     flip = shapes.flip
     split = shapes.split
+    roll = padding.roll
+    tile = padding.tile
+    repeat_interleave = selecting.repeat
     take = indexing.take
 
     softmax = neural.softmax

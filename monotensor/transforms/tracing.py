@@ -92,7 +92,7 @@ def _owners(function: Any) -> list[tuple[str, object]]:
 
 def _state_names(traces: Iterable[_Trace]) -> dict[State, str]:
     """A different name for each `State` that was touched: its path in its module, or else its variable."""
-    touched = {state: "state" for each in traces for state in each.tracer.initial}
+    touched = {state: state.default_name for each in traces for state in each.tracer.initial}
     paths: dict[State, str] = {}
     for prefix, owner in (pair for each in traces for pair in each.owners):
         for path, member in members(owner) if len(paths) < len(touched) else ():

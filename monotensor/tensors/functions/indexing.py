@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from monotensor.runtime.errors import BoundsError, DTypeError, ShapeError
+from monotensor.runtime.errors import BoundsError, DTypeError, ShapeError, TraceError
 from monotensor.tensors.backend import Backend
-from monotensor.tensors.dispatch import backend_for, run
-from monotensor.tensors.dtypes import Int, int64, kind_of
+from monotensor.tensors.dispatch import Transform, backend_for, run
+from monotensor.tensors.dtypes import Int, bool_, int64, kind_of
 from monotensor.tensors.functions.operands import Operand, as_axis, as_size, as_tensor, cast, is_tensor
 from monotensor.tensors.guards import require
 from monotensor.tensors.symbolic import (
     LARGEST_SIZE,
+    Shape,
     Size,
     Symbolic,
     at_most,
@@ -75,27 +77,73 @@ def _position(index: Any, size: Size) -> Size:
     return position
 
 
-def _as_indices(value: Any, beside: AnyTensor) -> AnyTensor:
+def as_indices(value: Any, beside: AnyTensor) -> AnyTensor:
     indices = as_tensor(value, backend_for([beside]))
     if isinstance(value, list | tuple) and same(indices.size, 0):
         return cast(indices, int64)
     if kind_of(indices.dtype) is not Int:
-        raise DTypeError(f"indices must be integers, not {indices.dtype}; to select with a mask, use mt.where")
+        raise DTypeError(f"indices must be integers, not {indices.dtype}; convert them with .astype('int64')")
     return indices
 
 
-def _is_array(item: object) -> bool:
+def is_array(item: object) -> bool:
     return is_tensor(item) or isinstance(item, list | tuple | np.ndarray | bool | np.bool_)
 
 
-def getitem(x: Tensor[B, Any, K], key: Any) -> Tensor[B, Any, K]:
-    """`x[key]`, for integers, slices, `None`, `...` and arrays of integers."""
+def is_mask(item: Any) -> bool:
+    while isinstance(item, list | tuple) and item:
+        item = item[0]
+    return isinstance(item, bool) or (hasattr(item, "dtype") and item.dtype == bool_)
+
+
+def check_mask(shape: Shape, sizes: Shape) -> None:
+    """`sizes` are those of the indexed tensor, from the first axis that the mask covers."""
+    if len(shape) > len(sizes) or not all(require(a == b, "a mask") for a, b in zip(shape, sizes, strict=False)):
+        raise BoundsError(f"a mask of shape {shape} does not match the axes of sizes {sizes[: len(shape)]}")
+
+
+def known_values(x: Any, name: str, alternative: str) -> NDArray[Any]:
+    """The values that decide the size of a result, which a traced tensor does not have."""
+    if is_tensor(x) and isinstance(x.backend, Transform):
+        try:
+            return x.backend.to_numpy(x)
+        except TraceError:
+            raise TraceError(f"the size of {name} depends on data, so it cannot be traced; {alternative}") from None
+    return np.asarray(x)
+
+
+class _MaskAxis(NamedTuple):
+    """Where a mask is true along one of its axes. A mask of rank 0 indexes a new axis, and has no `size`."""
+
+    indices: NDArray[Any]
+    size: int | None
+
+
+def _mask_axes(item: Any) -> list[_MaskAxis]:
+    alternative = "use mt.where, .at[mask] with one value, or mt.masked_select or mt.nonzero with a size= bound"
+    mask = known_values(item, "what a mask selects", alternative)
+    return list(map(_MaskAxis, np.atleast_1d(mask).nonzero(), mask.shape or (None,)))
+
+
+class Selection(NamedTuple):
+    """A key, as a slice of every axis and then a gather."""
+
+    spans: list[tuple[Size, int, Size]]  # the start, step and length for each axis of the tensor
+    shape: Shape  # that of the slice, with new axes and without those that an integer removes
+    sources: list[int | None]  # for each axis of `shape`, the tensor's axis, or None if it is new
+    indices: dict[int, AnyTensor]  # by axis of `shape`
+    place: int  # where the axes of the broadcast indices come in the result
+
+
+def select(x: AnyTensor, key: Any) -> Selection:
     items = list(key) if isinstance(key, tuple) else [key]
+    gathers = any(map(is_array, items))
+    if gathers:
+        items = [each for item in items for each in (_mask_axes(item) if is_mask(item) else [item])]
     ellipses = [at for at, item in enumerate(items) if item is ...]
-    used = sum(item is not None and item is not ... for item in items)
+    used = sum(not (item is ... or _adds_axis(item)) for item in items)
     if used > x.ndim or len(ellipses) > 1:
         raise BoundsError(f"too many indices for a tensor of shape {x.shape}")
-    gathers = any(map(_is_array, items))
     # Beside an array, NumPy counts an integer as an array index too.
     advanced = [at for at, item in enumerate(items) if not (item is None or item is ... or isinstance(item, slice))]
     adjacent = gathers and advanced[-1] - advanced[0] == len(advanced) - 1
@@ -103,27 +151,39 @@ def getitem(x: Tensor[B, Any, K], key: Any) -> Tensor[B, Any, K]:
     items[at : at + 1] = [slice(None)] * (x.ndim - used)
 
     spans: list[tuple[Size, int, Size]] = []
-    shape: list[Size] = []
+    sources: list[int | None] = []
     indices: dict[int, AnyTensor] = {}
     for item in items:
-        if item is None:
-            shape.append(1)
+        if isinstance(item, _MaskAxis):
+            check_mask(() if item.size is None else (item.size,), x.shape[len(spans) :])
+            indices[len(sources)] = as_indices(item.indices, x)
+        elif gathers and not (item is None or isinstance(item, slice)):
+            indices[len(sources)] = as_indices(item, x)
+        if _adds_axis(item):
+            sources.append(None)
             continue
         size = resolve(x.shape[len(spans)])
-        if isinstance(item, slice):
-            spans.append(_span(item, size))
-        elif gathers:
-            indices[len(shape)] = _as_indices(item, x)
-            spans.append((0, 1, size))
+        if gathers or isinstance(item, slice):
+            sources.append(len(spans))
+            spans.append(_span(item, size) if isinstance(item, slice) else (0, 1, size))
         else:
             spans.append((_position(item, size), 1, 1))
-            continue
-        shape.append(spans[-1][2])
+    shape = tuple([1 if source is None else spans[source][2] for source in sources])
+    return Selection(spans, shape, sources, indices, min(indices) if adjacent else 0)
+
+
+def _adds_axis(item: object) -> bool:
+    return item is None or (isinstance(item, _MaskAxis) and item.size is None)
+
+
+def getitem(x: Tensor[B, Any, K], key: Any) -> Tensor[B, Any, K]:
+    """`x[key]`, for integers, slices, `None`, `...`, arrays of integers and masks."""
+    spans, shape, _, indices, place = select(x, key)
     starts, steps, lengths = (tuple([span[field] for span in spans]) for field in range(3))
     if not same(lengths, x.shape) or any(step != 1 for step in steps):
         x = run(Backend.strided_slice, x, starts=starts, steps=steps, shape=lengths)
-    x = x if same(tuple(shape), x.shape) else x.reshape(shape)
-    return _gather(x, indices, min(indices) if adjacent else 0) if indices else x
+    x = x if same(shape, x.shape) else x.reshape(shape)
+    return _gather(x, indices, place) if indices else x
 
 
 def _gather(x: AnyTensor, indices: dict[int, AnyTensor], place: int) -> AnyTensor:
@@ -138,13 +198,13 @@ def take(x: Tensor[B, Any, K], indices: Operand, axis: int | None = None) -> Ten
     """The elements at the given indices along an axis, or of the flattened tensor."""
     x = as_tensor(x) if axis is not None else as_tensor(x).reshape(-1)
     at = as_axis("take", axis or 0, x.ndim)
-    return _gather(x, {at: _as_indices(indices, x)}, at)
+    return _gather(x, {at: as_indices(indices, x)}, at)
 
 
 def take_along_axis(x: Tensor[B, D, K], indices: Tensor[B, D, Int], axis: int = -1) -> Tensor[B, D, K]:
     """For each position of `indices`, the element that it names along one axis."""
     x = as_tensor(x)
-    chosen, at = _as_indices(indices, x), as_axis("take_along_axis", axis, x.ndim)
+    chosen, at = as_indices(indices, x), as_axis("take_along_axis", axis, x.ndim)
     if chosen.ndim != x.ndim:
         raise ShapeError(f"take_along_axis needs indices of the same rank as {x.shape}, but got {chosen.shape}")
     backend = backend_for([x, chosen])
