@@ -10,7 +10,8 @@ from typing import Literal, TypeAlias
 from monotensor.codegen.kernels.assemble import assemble
 from monotensor.codegen.kernels.fusion import fuse
 from monotensor.codegen.kernels.groups import Group
-from monotensor.codegen.kernels.kinds import Kernel, Product
+from monotensor.codegen.kernels.kinds import Kernel, Product, RowWise
+from monotensor.codegen.kernels.scratch import stages
 from monotensor.codegen.kernels.views import COPY
 from monotensor.codegen.memory import aligned, byte_size
 from monotensor.tensors.control import COND, SCAN
@@ -134,10 +135,18 @@ class Stepper:
             elif not same(product(unit.root.shape), 0):
                 kernel, nodes = assemble(unit)
                 fused = tuple(dict.fromkeys(node for node, _ in reversed(unit.members.values())))
-                steps.append(
-                    Launch(kernel, tuple(map(place_of, nodes)), unit.target, fused, fusion.stored[unit.target])
-                )
+                launch = Launch(kernel, tuple(map(place_of, nodes)), unit.target, fused, fusion.stored[unit.target])
+                steps += self._staged(launch, kernel) if isinstance(kernel, RowWise) else [launch]
         return steps
+
+    def _staged(self, launch: Launch, kernel: RowWise) -> Iterator[Step]:
+        """The launches through which threads share a long row. They all have the same buffers."""
+        for stage, times in stages(kernel):
+            if same(times, 1):
+                yield replace(launch, kernel=replace(kernel, stage=stage))
+            elif not same(times, 0):
+                turn = next(self._counters)
+                yield Loop(turn, times, (replace(launch, kernel=replace(kernel, stage=stage, turn=turn)),), ())
 
     def copies(self, like: Sequence[Node], sources: Sequence[Place], targets: Sequence[Place]) -> list[Step]:
         leaves = tuple(map(_leaf, like))

@@ -133,8 +133,9 @@ def _row_wise(kernel: Map, node: Node, inner: Axis, source: Expr) -> RowWise:
     options, axes = node.attributes, list(kernel.axes)
     place = axes.pop(options.get("axis", -1))
     order = "descending" if options.get("descending") or options.get("largest") else "ascending"
-    common = kernel.buffers, kernel.value, kernel.store, tuple(each for each in axes if not same(each.extent, 1))
-    return RowWise(*common, inner, place, source, node.op.name, options.get("combine", order))
+    rows = _tidied(replace(kernel, value=source, axes=tuple(axes)))
+    common = kernel.buffers, kernel.value, rows.store, rows.axes
+    return RowWise(*common, inner, place, rows.value, node.op.name, options.get("combine", order))
 
 
 def _anchored(epilogue: Map, anchor: Anchor, operands: list[Expr]) -> Kernel:

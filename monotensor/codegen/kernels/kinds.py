@@ -95,6 +95,8 @@ class RowWise(Kernel):
     source: Expr
     name: str
     option: str
+    stage: str = "pieces"  # which of its launches this is: see `scratch.stages`
+    turn: Dim | None = None  # the counter of the loop that repeats the stage
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,7 +13,7 @@ from typing import TypeAlias
 from monotensor.codegen.loops import ir
 from monotensor.codegen.loops.ir import Buffer, Operation, Register
 from monotensor.codegen.target import Target
-from monotensor.tensors.dtypes import DType, Float, bool_, int32, kind_of, unsigned_like
+from monotensor.tensors.dtypes import DType, Float, bool_, int32, kind_of, uint64, unsigned_like
 from monotensor.tensors.symbolic import Dim, Extreme, Floor, Polynomial, Size, Symbolic, Term, Variable, at_most, bounds
 
 
@@ -164,6 +164,9 @@ class Builder:
             return mask
         return self._pure(("any", mask), bool_, 1, lambda result: ir.Compute(result, "any", (mask,)))
 
+    def bits(self, mask: Value) -> Value:
+        return self._pure(("bits", mask), uint64, 1, lambda result: ir.Compute(result, "bits", (mask,)))
+
     def transposed(self, rows: Sequence[Value]) -> list[Value]:
         """The columns of a square of vectors. Zipping row i with row i + n/2, log2(n) times over, transposes it."""
         n = len(rows)
@@ -286,6 +289,19 @@ class Builder:
             return
         with self._counted(self.size(0), self.size(count), count) as step:
             yield step
+
+    @contextmanager
+    def loop_while(self, test: Callable[[], Value]) -> Iterator[None]:
+        """Run the block for as long as the value that `test` builds is true."""
+        with self._block(lambda body: ir.While(body[:tested], condition, body[tested:])):
+            condition = test()
+            tested = len(self._body)
+            yield
+
+    @property
+    def first_task(self) -> Value:
+        """The first of the tasks that this thread is running in a row. No other thread has the same one."""
+        return self._first
 
     @contextmanager
     def tasks(self, count: Size) -> Iterator[Size]:

@@ -13,10 +13,12 @@ from monotensor.tensors.symbolic import Size, Variable
 # Shifts by the width or more, and `convert` of a float that does not fit, give any value. `scale(x, n)` is x * 2**n.
 # `lookup(index, table)` picks, by the low bits of each index, a lane of the same machine register of a float32 table.
 # Those two need `Target.has_scale`, and a vector of 1, 2, 4, ... whole registers.
+# `bits` packs a mask into a uint64, the first lane lowest. `trailing_zeros` of 0 is the width.
 Operation: TypeAlias = Literal[
     "add", "subtract", "multiply", "divide", "quotient", "modulo", "fma", "negative", "abs", "sqrt", "scale",
     "floor", "ceil", "trunc", "round", "and", "or", "xor", "shift_left", "shift_right",
     "equal", "not_equal", "less", "less_equal", "select", "convert", "bitcast", "splat", "any", "lookup",
+    "bits", "trailing_zeros",
 ]  # fmt: skip
 COMPARISONS = ("equal", "not_equal", "less", "less_equal")
 
@@ -119,7 +121,16 @@ class If:
     body: tuple[Statement, ...]
 
 
-Statement: TypeAlias = Constant | Compute | Shuffle | Load | Store | Prefetch | Fail | Loop | If
+@dataclass(frozen=True, slots=True)
+class While:
+    """Runs `test`, which assigns `condition`, and then `body`, for as long as the condition holds."""
+
+    test: tuple[Statement, ...]
+    condition: Register
+    body: tuple[Statement, ...]
+
+
+Statement: TypeAlias = Constant | Compute | Shuffle | Load | Store | Prefetch | Fail | Loop | If | While
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -151,6 +162,11 @@ def _lines(body: tuple[Statement, ...], indent: str) -> Iterator[str]:
             case If(condition, inner):
                 yield f"{indent}if {condition}:"
                 yield from _lines(inner, indent + "  ")
+            case While(test, condition, inner):
+                yield f"{indent}repeat:"
+                yield from _lines(test, indent + "  ")
+                yield f"{indent}  stop unless {condition}"
+                yield from _lines(inner, indent + "  ")
             case Compute(result, operation, operands):
                 yield f"{indent}{result}: {result.type} = {operation}({', '.join(map(str, operands))})"
             case _:
@@ -166,12 +182,15 @@ def verify(procedure: Procedure) -> None:
 
     def check(body: tuple[Statement, ...], visible: set[object]) -> None:
         for statement in body:
+            if isinstance(statement, While):
+                check((*statement.test, If(statement.condition, statement.body)), set(visible))
+                continue
             for name in (field.name for field in fields(statement) if field.name not in ("result", "body")):
                 part = getattr(statement, name)
                 for used in part if isinstance(part, tuple) else (part,):
                     assert not isinstance(used, Register | Buffer) or used in visible, f"{used} is not in scope"
             match statement:
-                case Compute(result, operation, operands) if operation not in ("splat", "any"):
+                case Compute(result, operation, operands) if operation not in ("splat", "any", "bits"):
                     assert all(x.lanes == result.lanes for x in operands), f"lanes differ in {statement}"
                     alike = operands[1:] if operation in ("select", "lookup") else operands
                     alike += () if operation in (*COMPARISONS, "convert", "bitcast") else (result,)

@@ -104,6 +104,11 @@ class _Renderer:
                 case ir.Loop(counter, start, stop, inner):
                     with f.loop(values[start], values[stop]) as values[counter]:
                         self.block(inner)
+                case ir.While(test, condition, inner):
+                    with f.forever() as done:
+                        self.block(test)
+                        f.leave_unless(values[condition], done)
+                        self.block(inner)
                 case ir.If(condition, inner):
                     with f.when(values[condition]):
                         self.block(inner)
@@ -128,6 +133,10 @@ class _Renderer:
                 return self.convert(given[0], source, result)
             case "any":
                 return f.call(kind, f"llvm.vector.reduce.or.v{operands[0].lanes}i1", *given)
+            case "bits":
+                return f.cast("zext", f.cast("bitcast", given[0], f"i{operands[0].lanes}"), kind)
+            case "trailing_zeros":
+                return f.call(kind, f"llvm.cttz.{_suffix(source, result.lanes)}", *given, f.number(0, "i1"))
             case "splat":
                 first = f.let(kind, f"insertelement {kind} poison, {given[0]}, i32 0")
                 return f.let(kind, f"shufflevector {first}, {kind} poison, <{result.lanes} x i32> zeroinitializer")

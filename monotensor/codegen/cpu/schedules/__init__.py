@@ -7,9 +7,11 @@ from monotensor.codegen.cpu.schedules.maps import schedule_map
 from monotensor.codegen.cpu.schedules.product import schedule_product
 from monotensor.codegen.cpu.schedules.reading import Reader
 from monotensor.codegen.cpu.schedules.reductions import schedule_reduce
+from monotensor.codegen.cpu.schedules.scans import schedule_scan
 from monotensor.codegen.cpu.schedules.scatter import schedule_scatter
+from monotensor.codegen.cpu.schedules.sorting import schedule_ordering
 from monotensor.codegen.cpu.schedules.stencils import schedule_depthwise, schedule_tiles
-from monotensor.codegen.kernels.kinds import Attention, Depthwise, Kernel, Product, Reduce, Scatter, Tiles
+from monotensor.codegen.kernels.kinds import Attention, Depthwise, Kernel, Product, Reduce, RowWise, Scatter, Tiles
 from monotensor.codegen.loops.builder import Builder
 from monotensor.codegen.loops.ir import Procedure
 from monotensor.codegen.target import Target
@@ -38,6 +40,10 @@ def schedule(kernel: Kernel, target: Target) -> Scheduled:
             cycles = schedule_tiles(k, reader, kernel)
         case Scatter():
             cycles = schedule_scatter(k, reader, kernel)
+        case RowWise(name="cumulative"):
+            cycles = schedule_scan(k, reader, kernel)
+        case RowWise():
+            cycles = schedule_ordering(k, reader, kernel)
         case _:
             cycles = schedule_map(k, reader, kernel)
     return Scheduled(k.finish(), cycles)

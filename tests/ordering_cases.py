@@ -1,0 +1,116 @@
+"""The op cases of whole rows: cumulative operations, sorting and `top_k`."""
+
+from functools import partial
+from itertools import product
+
+import numpy as np
+
+from monotensor.tensors import dispatch
+from monotensor.tensors.backend import Backend
+from tests.operands import DTYPES, FLOATS, Case, Operand, between, edges, ordinary
+from tests.references import wide
+
+UFUNCS = {"add": np.add, "multiply": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
+
+
+def cumulative(x, axis, combine):
+    return dispatch.run(Backend.cumulative, x, axis=axis, combine=combine)
+
+
+def sort(x):
+    return dispatch.run(Backend.sort, x)
+
+
+def argsort(x, descending=False):
+    return dispatch.run(Backend.argsort, x, descending=descending)
+
+
+def top_k(x, k, largest=True):
+    return dispatch.run(Backend.top_k, x, k=k, largest=largest)
+
+
+def accumulated(x, axis, combine):
+    return UFUNCS[combine].accumulate(x, axis, x.dtype)
+
+
+def order(x, descending=False, k=None):
+    """Stable in both directions. Elements are replaced by their ranks, among which every NaN is one."""
+    ranks = np.unique(x, return_inverse=True)[1].reshape(x.shape)
+    return np.argsort(-ranks if descending else ranks, kind="stable")[..., :k]
+
+
+def rare(rng, shape, dtype):
+    """About one edge value in a row."""
+    return np.where(rng.random(shape) * max(shape) < 1, edges(rng, shape, dtype), ordinary(rng, shape, dtype))
+
+
+def odd(rng, shape, dtype):
+    """Integers whose product never wraps to 0."""
+    return ordinary(rng, shape, dtype) | dtype.type(1)
+
+
+def patterns(rng, shape, dtype):
+    """Rows that in turn ascend, descend, are constant, rise and fall, and have three values."""
+    rising = np.sort(ordinary(rng, shape, dtype))
+    peaked = np.concatenate([rising[:, ::2], rising[:, 1::2][:, ::-1]], axis=1)
+    kinds = [rising, rising[:, ::-1], np.ones(shape), peaked, rng.integers(0, 3, shape)]
+    return np.choose(np.arange(shape[0])[:, None] % len(kinds), kinds)
+
+
+def _grids(*shapes):
+    return tuple({"m": m, "n": n} for m, n in shapes)
+
+
+_SHORT = [(3, n) for n in (1, 2, 3, 16, 17, 64, 65, 128, 257)]
+ROWS = _grids((5, 1031), (0, 5), (5, 0), (900, 7), *_SHORT, (2, 32769), (1, 170001))
+WIDE_ROWS = _grids((5, 1031), (0, 40), (300, 40), (3, 65), (3, 129), (2, 65537), (1, 170001))
+SCANS = _grids((37, 531), (0, 5), (5, 0), (1, 1), (3, 16), (900, 3), (2, 65537), (140001, 2), (3, 2100))
+
+
+def _scans():
+    def case(combine, dtype, axis, values=ordinary, tolerance=0, sizes=SCANS):
+        function, reference = (partial(f, axis=axis, combine=combine) for f in (cumulative, accumulated))
+        name, x = f"cumulative {combine} {dtype} {axis}", Operand(("m", "n"), dtype, values)
+        reference = wide(reference) if tolerance else reference
+        return Case(name, function, reference, (x,), sizes, tolerance, combine == "add" and tolerance > 0)
+
+    for dtype, axis in product(DTYPES, (0, 1)):
+        floats = dtype in FLOATS
+        yield case("add", dtype, axis, rare, {"float32": 8, "float64": 512}.get(dtype, 0))
+        if floats:
+            yield case("multiply", dtype, axis, between(0.95, 1.05), 256, SCANS[:6])
+        elif dtype in ("int8", "int32", "uint64", "bool"):
+            yield case("multiply", dtype, axis, odd)
+        if floats or dtype in ("int32", "uint8", "bool"):
+            yield from (case(combine, dtype, axis, rare) for combine in ("maximum", "minimum"))
+    cubes = tuple(dict(zip("lmn", shape, strict=True)) for shape in [(3, 5, 19), (2, 0, 3), (1, 1, 1), (40, 33, 2)])
+    for axis in range(3):
+
+        def fused(scan, x, axis=axis):
+            return scan(x[::-1] * 3, axis, "add") + 1, scan(x.T, axis, "maximum")
+
+        x = Operand(("l", "m", "n"), "int32")
+        yield Case(f"cumulative of views {axis}", partial(fused, cumulative), partial(fused, accumulated), (x,), cubes)
+
+
+def _sorts():
+    inputs = [(dtype, edges) for dtype in DTYPES] + [("float32", patterns), ("float64", patterns)]
+    for number, (dtype, values) in enumerate(inputs):
+        x, label = (Operand(("m", "n"), dtype, values),), f"{dtype} {values.__name__}"
+        yield Case(f"sort {label}", sort, np.sort, x, ROWS)
+        for down in (False, True) if dtype == "float32" else (number % 2 == 1,):
+            function, reference = partial(argsort, descending=down), partial(order, descending=down)
+            yield Case(f"argsort {label} {down}", function, reference, x, ROWS)
+            function, reference = partial(top_k, k=5, largest=not down), partial(order, descending=not down, k=5)
+            yield Case(f"top_k {label} {not down}", function, reference, x, WIDE_ROWS)
+    x = (Operand(("m", "n"), values=rare),)
+    for k, sizes in ((1, WIDE_ROWS), (40, WIDE_ROWS), (700, _grids((2, 9001), (3, 700), (1, 131073)))):
+        yield Case(f"top_k {k}", partial(top_k, k=k), partial(order, descending=True, k=k), x, sizes)
+    yield Case("top_k half", lambda x: top_k(x, x.shape[1] // 2), lambda x: order(x, True, x.shape[1] // 2), x, ROWS)
+    yield Case("sort of columns", lambda x: sort(-x.T).T, lambda x: np.sort(-x, 0), x, ROWS[:5])
+    yield Case("argsort of a view", lambda x: argsort(x[:, ::-2]), lambda x: order(x[:, ::-2]), x, ROWS[:5])
+
+
+def orderings():
+    yield from _scans()
+    yield from _sorts()
