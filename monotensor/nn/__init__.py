@@ -115,6 +115,18 @@ from monotensor.nn.padding import (
     ZeroPad3d,
     pad,
 )
+from monotensor.nn.patches import (
+    Fold,
+    MaxUnpool1d,
+    MaxUnpool2d,
+    MaxUnpool3d,
+    Unfold,
+    fold,
+    max_unpool1d,
+    max_unpool2d,
+    max_unpool3d,
+    unfold,
+)
 from monotensor.nn.pooling import (
     AvgPool1d,
     AvgPool2d,
@@ -139,6 +151,8 @@ from monotensor.nn.reshaping import (
     pixel_shuffle,
     pixel_unshuffle,
 )
+from monotensor.nn.resizing import Upsample, UpsamplingBilinear2d, UpsamplingNearest2d, interpolate
+from monotensor.nn.sampling import DeformConv2d, affine_grid, deform_conv2d, grid_sample
 from monotensor.tensors.functions.elementwise import sigmoid, tanh
 from monotensor.tensors.functions.neural import layer_norm, log_softmax, softmax
 from monotensor.tensors.module import Module
@@ -176,8 +190,10 @@ __all__ = [
     "ConvTranspose1d",
     "ConvTranspose2d",
     "ConvTranspose3d",
+    "DeformConv2d",
     "Embedding",
     "Flatten",
+    "Fold",
     "GRUCell",
     "GroupNorm",
     "Hardshrink",
@@ -197,6 +213,9 @@ __all__ = [
     "MaxPool1d",
     "MaxPool2d",
     "MaxPool3d",
+    "MaxUnpool1d",
+    "MaxUnpool2d",
+    "MaxUnpool3d",
     "Mish",
     "Module",
     "PReLU",
@@ -224,6 +243,10 @@ __all__ = [
     "Tanhshrink",
     "Threshold",
     "Unflatten",
+    "Unfold",
+    "Upsample",
+    "UpsamplingBilinear2d",
+    "UpsamplingNearest2d",
     "ZeroPad1d",
     "ZeroPad2d",
     "ZeroPad3d",
@@ -233,6 +256,7 @@ __all__ = [
     "adaptive_max_pool1d",
     "adaptive_max_pool2d",
     "adaptive_max_pool3d",
+    "affine_grid",
     "avg_pool1d",
     "avg_pool2d",
     "avg_pool3d",
@@ -244,9 +268,12 @@ __all__ = [
     "conv_transpose1d",
     "conv_transpose2d",
     "conv_transpose3d",
+    "deform_conv2d",
     "elu",
+    "fold",
     "gelu",
     "glu",
+    "grid_sample",
     "group_norm",
     "hard_sigmoid",
     "hardshrink",
@@ -254,6 +281,7 @@ __all__ = [
     "hardswish",
     "hardtanh",
     "instance_norm",
+    "interpolate",
     "layer_norm",
     "leaky_relu",
     "linear",
@@ -263,6 +291,9 @@ __all__ = [
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",
+    "max_unpool1d",
+    "max_unpool2d",
+    "max_unpool3d",
     "mish",
     "pad",
     "pixel_shuffle",
@@ -282,4 +313,5 @@ __all__ = [
     "tanh",
     "tanhshrink",
     "threshold",
+    "unfold",
 ]
