@@ -9,10 +9,12 @@ from monotensor.tensors.functions.creation import ones, zeros
 from monotensor.tensors.functions.indexing import take
 from monotensor.tensors.functions.neural import layer_norm
 from monotensor.tensors.module import Module
+from monotensor.tensors.plans import planned
 from monotensor.tensors.state import Param
 from monotensor.tensors.tensor import B, D, Tensor
 
 
+@planned
 def linear(x: Tensor[B, D], weight: Tensor[B, Any], bias: Tensor[B, Any] | None = None) -> Tensor[B, D]:
     """`x @ weight.T + bias`."""
     product = x @ weight.T

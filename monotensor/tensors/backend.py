@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias, final
 
 from numpy.typing import DTypeLike, NDArray
 
 from monotensor.runtime.errors import BackendError, DTypeError
 from monotensor.tensors.contract import BoolTensorOps, FloatTensorOps, IntTensorOps, ModuleOps
-from monotensor.tensors.dtypes import Float, as_dtype, int64, kind_of
+from monotensor.tensors.dtypes import DType, Float, as_dtype, int64, kind_of
 from monotensor.tensors.ops import AnyOp, Op
 
 if TYPE_CHECKING:
@@ -55,27 +57,65 @@ class Backend(FloatTensorOps, IntTensorOps, BoolTensorOps, ModuleOps):
         return f"{type(self).__name__}()"
 
 
+Spelling: TypeAlias = Callable[..., Any]  # an operation as a function of a backend's own arrays
+
+
+class Typed(Protocol):
+    """A tensor of which only the type may be known."""
+
+    @property
+    def shape(self) -> tuple[Any, ...]: ...
+    @property
+    def dtype(self) -> DType: ...
+
+
+@final
+@dataclass(frozen=True)
+class Tailored:
+    """A table entry that does ahead of time whatever needs no values.
+
+    `make(*operands, **attributes)` reads only shapes and dtypes, and gives a function of the arrays alone. For a
+    composed operation it may give None, which leaves that case to the definition.
+    """
+
+    make: Callable[..., Spelling | None]
+
+
 class TableBackend(Backend):
     """A backend that spells each primitive as a function of its own arrays, in `table`.
 
     An entry for a composed operation replaces that operation's definition.
     """
 
-    table: ClassVar[Mapping[str, Callable[..., Any]]]
+    table: ClassVar[Mapping[str, Spelling | Tailored]]
+    follows_table: ClassVar[bool]  # whether no method stands between an operation and the table
 
     def __init_subclass__(cls) -> None:
         members = {name: getattr(cls, name, None) for name in dir(Backend)}
         primitives = [name for name, op in members.items() if isinstance(op, Op) and op.definition is None]
         if "table" in vars(cls) and (missing := [name for name in primitives if name not in cls.table]):
             raise BackendError(f"{cls.__name__}.table lacks the primitives {', '.join(missing)}; add an entry for each")
+        names = [name for name in members if isinstance(getattr(Backend, name, None), Op)]
+        cls.follows_table = cls.apply is TableBackend.apply and all(isinstance(members[name], Op) for name in names)
 
     @abstractmethod
     def wrap(self, native: Any) -> AnyTensor:
         """The tensor for what a function of the table returned."""
 
+    def spelling(self, op: AnyOp, *operands: Typed, **attributes: Any) -> Spelling | None:
+        """The table's function for operands of these types, with the attributes bound."""
+        entry = self.table.get(op.name)
+        if isinstance(entry, Tailored):
+            return entry.make(*operands, **attributes)
+        return partial(entry, **attributes) if entry and attributes else entry
+
+    def call(self, function: Spelling, *natives: Any) -> Any:
+        """Call a function of the table, or a chain of them, with whatever settings they need."""
+        return function(*natives)
+
     def apply(self, op: AnyOp, *operands: AnyTensor, **attributes: Any) -> AnyTensor:
-        function = self.table.get(op.name)
+        function = self.spelling(op, *operands, **attributes)
         if function is not None:
-            return self.wrap(function(*[x.native for x in operands], **attributes))
+            return self.wrap(self.call(function, *[x.native for x in operands]))
         assert op.definition is not None
         return op.definition(self, *operands, **attributes)

@@ -1,6 +1,7 @@
 """`NdArray`: tensors as NumPy arrays."""
 
 import os
+from contextvars import Context
 from typing import Any, final
 
 import numpy as np
@@ -8,9 +9,14 @@ from numpy.typing import DTypeLike, NDArray
 
 from monotensor.backends.ndarray.table import TABLE
 from monotensor.runtime.threads import check_threads, default_threads
-from monotensor.tensors.backend import TableBackend
+from monotensor.tensors.backend import Spelling, TableBackend
 from monotensor.tensors.selection import get_backend
 from monotensor.tensors.tensor import AnyTensor, Tensor
+
+# NaN and infinity are results, not warnings. NumPy keeps that setting in a context variable, and entering a context
+# that has it costs a tenth of what `np.errstate` does.
+_QUIET = Context()
+_QUIET.run(np.seterr, all="ignore")
 
 
 @final
@@ -28,7 +34,8 @@ class NdArray(TableBackend):
     def threads(self) -> int:
         return self._threads or default_threads()
 
-    apply = np.errstate(all="ignore")(TableBackend.apply)  # NaN and infinity are results, not warnings
+    def call(self, function: Spelling, *natives: Any) -> Any:
+        return _QUIET.copy().run(function, *natives)  # a copy, because only one thread at a time may be in a context
 
     def wrap(self, native: Any) -> AnyTensor:
         array = np.asarray(native)

@@ -6,10 +6,19 @@ from typing import Any, final
 
 from numpy.typing import NDArray
 
+from monotensor.tensors.backend import Typed
+from monotensor.tensors.dtypes import float32
+
 Array = NDArray[Any]
+Axes = tuple[int, ...]
 
 # Fusing a product with a sum assumes nothing about NaN or infinity. Division by zero is a result, as in NumPy.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
+
+
+def is_single(*operands: Typed) -> bool:
+    """Whether the operands are float32 and have elements, as the quick versions of composed operations need."""
+    return all(x.dtype == float32 and 0 not in x.shape for x in operands)
 
 
 def reads(dtype: str, rank: int = 1) -> str:

@@ -13,6 +13,7 @@ from monotensor.tensors.dispatch import Handle, run
 from monotensor.tensors.dtypes import FLOAT, Bool, Float, as_dtype, bool_, kind_of
 from monotensor.tensors.functions.operands import Operand, as_float, as_tensor, cast, promoted
 from monotensor.tensors.ops import Elementwise
+from monotensor.tensors.plans import planned
 
 if TYPE_CHECKING:
     from monotensor.tensors.tensor import AnyTensor, B, D, K, Tensor
@@ -20,18 +21,18 @@ if TYPE_CHECKING:
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def _named(function: F, name: str) -> F:
+def _public(function: F, name: str) -> F:
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"Elementwise `{name}`."
-    return function
+    return planned(function)
 
 
 def _same_kind(op: Elementwise[...]) -> Callable[[Tensor[B, D, K]], Tensor[B, D, K]]:
-    return _named(lambda x: run(op, as_tensor(x)), op.name)
+    return _public(lambda x: run(op, as_tensor(x)), op.name)
 
 
 def _to_float(op: Elementwise[...]) -> Callable[[Tensor[B, D, Any]], Tensor[B, D, Float]]:
-    return _named(lambda x: run(op, as_float(x)), op.name)
+    return _public(lambda x: run(op, as_float(x)), op.name)
 
 
 def _rounding(op: Elementwise[...]) -> Callable[[Tensor[B, D, K]], Tensor[B, D, K]]:
@@ -39,7 +40,7 @@ def _rounding(op: Elementwise[...]) -> Callable[[Tensor[B, D, K]], Tensor[B, D, 
         x = as_tensor(value)
         return run(op, x) if kind_of(x.dtype) is Float else x
 
-    return _named(function, op.name)
+    return _public(function, op.name)
 
 
 def _binary(op: Elementwise[...], *, exact: bool = False) -> Callable[[Operand, Operand], AnyTensor]:
@@ -51,7 +52,7 @@ def _binary(op: Elementwise[...], *, exact: bool = False) -> Callable[[Operand, 
             a, b = promoted((a, b), floats=floats, exact=exact)
         return run(op, a, b)
 
-    return _named(function, op.name)
+    return _public(function, op.name)
 
 
 negative = _same_kind(Backend.negative)
@@ -116,6 +117,7 @@ def greater_equal(a: Operand, b: Operand) -> AnyTensor:
     return less_equal(b, a)
 
 
+@planned
 def pow(base: Operand, exponent: Operand) -> AnyTensor:
     """`base ** exponent`. An integer to a negative power is the true result rounded toward zero."""
     x, power = promoted((base, exponent))
@@ -137,6 +139,7 @@ def reciprocal(x: Tensor[B, D, Any]) -> Tensor[B, D, Float]:
     return divide(1, x)
 
 
+@planned
 def rsqrt(x: Tensor[B, D, Any]) -> Tensor[B, D, Float]:
     return divide(1, sqrt(x))
 
@@ -145,10 +148,12 @@ def isnan(x: Tensor[B, D, Any]) -> Tensor[B, D, Bool]:
     return not_equal(x, x)
 
 
+@planned
 def isinf(x: Tensor[B, D, Any]) -> Tensor[B, D, Bool]:
     return equal(abs(as_float(x)), math.inf)
 
 
+@planned
 def isfinite(x: Tensor[B, D, Any]) -> Tensor[B, D, Bool]:
     return less(abs(as_float(x)), math.inf)
 
@@ -157,22 +162,27 @@ def _truth(x: Operand) -> AnyTensor:
     return cast(as_tensor(x), bool_)
 
 
+@planned
 def logical_not(x: Tensor[B, D, Any]) -> Tensor[B, D, Bool]:
     return bitwise_invert(_truth(x))
 
 
+@planned
 def logical_and(a: Operand, b: Operand) -> AnyTensor:
     return bitwise_and(_truth(a), _truth(b))
 
 
+@planned
 def logical_or(a: Operand, b: Operand) -> AnyTensor:
     return bitwise_or(_truth(a), _truth(b))
 
 
+@planned
 def logical_xor(a: Operand, b: Operand) -> AnyTensor:
     return bitwise_xor(_truth(a), _truth(b))
 
 
+@planned
 def where(condition: Operand, a: Operand, b: Operand) -> AnyTensor:
     """`a` where the condition is true, and `b` elsewhere."""
     return run(Backend.where, _truth(condition), *promoted((a, b), beside=condition))
@@ -183,17 +193,20 @@ def masked_fill(x: Tensor[B, D, K], mask: Operand, value: Operand) -> Tensor[B, 
     return where(mask, value, x)
 
 
+@planned
 def clip(x: Tensor[B, D, K], min: Operand | None = None, max: Operand | None = None) -> Tensor[B, D, K]:
     """`x` limited to a range. NaN stays NaN."""
     raised = as_tensor(x) if min is None else maximum(x, min)
     return raised if max is None else minimum(raised, max)
 
 
+@planned
 def astype(x: Tensor[B, D, Any], dtype: DTypeLike) -> Tensor[B, D, Any]:
     """The values converted. Float to integer rounds toward zero and saturates, and NaN becomes 0."""
     return cast(as_tensor(x), as_dtype(dtype))
 
 
+@planned
 def bitcast(x: Tensor[B, D, Any], dtype: DTypeLike) -> Tensor[B, D, Any]:
     """The same bits read as another type of the same width."""
     return run(Backend.bitcast, as_tensor(x), dtype=as_dtype(dtype))

@@ -13,6 +13,7 @@ from monotensor.tensors.dispatch import Transform, backend_for, run
 from monotensor.tensors.dtypes import Int, bool_, int64, kind_of
 from monotensor.tensors.functions.operands import Operand, as_axis, as_size, as_tensor, cast, is_tensor
 from monotensor.tensors.guards import require
+from monotensor.tensors.plans import planned
 from monotensor.tensors.symbolic import (
     LARGEST_SIZE,
     Shape,
@@ -176,6 +177,7 @@ def _adds_axis(item: object) -> bool:
     return item is None or (isinstance(item, _MaskAxis) and item.size is None)
 
 
+@planned
 def getitem(x: Tensor[B, Any, K], key: Any) -> Tensor[B, Any, K]:
     """`x[key]`, for integers, slices, `None`, `...`, arrays of integers and masks."""
     spans, shape, _, indices, place = select(x, key)
@@ -194,6 +196,7 @@ def _gather(x: AnyTensor, indices: dict[int, AnyTensor], place: int) -> AnyTenso
     return result.permute([*range(new, new + place), *range(new), *range(new + place, result.ndim)])
 
 
+@planned
 def take(x: Tensor[B, Any, K], indices: Operand, axis: int | None = None) -> Tensor[B, Any, K]:
     """The elements at the given indices along an axis, or of the flattened tensor."""
     x = as_tensor(x) if axis is not None else as_tensor(x).reshape(-1)
@@ -201,6 +204,7 @@ def take(x: Tensor[B, Any, K], indices: Operand, axis: int | None = None) -> Ten
     return _gather(x, {at: as_indices(indices, x)}, at)
 
 
+@planned
 def take_along_axis(x: Tensor[B, D, K], indices: Tensor[B, D, Int], axis: int = -1) -> Tensor[B, D, K]:
     """For each position of `indices`, the element that it names along one axis."""
     x = as_tensor(x)

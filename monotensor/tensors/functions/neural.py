@@ -22,12 +22,14 @@ from monotensor.tensors.functions.operands import (
     promoted,
 )
 from monotensor.tensors.guards import require
+from monotensor.tensors.plans import planned
 from monotensor.tensors.symbolic import resolve
 
 if TYPE_CHECKING:
     from monotensor.tensors.tensor import AnyTensor, B, D, Tensor
 
 
+@planned
 def matmul(left: Operand, right: Operand) -> AnyTensor:
     """The matrix product, as in NumPy: leading axes broadcast, and a vector counts as one row or one column."""
     a, b = promoted((left, right))
@@ -39,16 +41,19 @@ def matmul(left: Operand, right: Operand) -> AnyTensor:
     return result.squeeze(-1) if b.ndim == 1 else result
 
 
+@planned
 def softmax(x: Tensor[B, D, Any], axis: int = -1) -> Tensor[B, D, Float]:
     values = as_float(x)
     return run(Backend.softmax, values, axis=as_axis("softmax", axis, values.ndim))
 
 
+@planned
 def log_softmax(x: Tensor[B, D, Any], axis: int = -1) -> Tensor[B, D, Float]:
     values = as_float(x)
     return run(Backend.log_softmax, values, axis=as_axis("log_softmax", axis, values.ndim))
 
 
+@planned
 def layer_norm(
     x: Tensor[B, D, Float],
     normalized_shape: ShapeLike | None = None,
@@ -68,6 +73,7 @@ def layer_norm(
     return result if bias is None else result + bias
 
 
+@planned
 def attention(
     q: Tensor[B, D, Float],
     k: Tensor[B, Any, Float],

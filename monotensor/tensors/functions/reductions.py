@@ -9,6 +9,7 @@ from monotensor.tensors.dispatch import run
 from monotensor.tensors.dtypes import Bool, Float, Int, bool_, int64, kind_of
 from monotensor.tensors.functions.operands import AxisLike, as_axes, as_axis, as_float, as_tensor, cast
 from monotensor.tensors.ops import AnyOp
+from monotensor.tensors.plans import planned
 from monotensor.tensors.symbolic import maximum, product
 
 if TYPE_CHECKING:
@@ -30,38 +31,46 @@ def _widened(value: Any) -> AnyTensor:
     return x if kind_of(x.dtype) is Float else cast(x, int64)
 
 
+@planned
 def sum(x: Tensor[B, Any, Any], axis: AxisLike = None, keepdims: bool = False) -> Tensor[B, Any, Any]:
     """The sum. That of integers or bools is int64."""
     return _reduce(Backend.sum, _widened(x), axis, keepdims)
 
 
+@planned
 def prod(x: Tensor[B, Any, Any], axis: AxisLike = None, keepdims: bool = False) -> Tensor[B, Any, Any]:
     """The product. That of integers or bools is int64."""
     return _reduce(Backend.prod, _widened(x), axis, keepdims)
 
 
+@planned
 def max(x: Tensor[B, Any, K], axis: AxisLike = None, keepdims: bool = False) -> Tensor[B, Any, K]:
     """The greatest element, or NaN if there is one."""
     return _reduce(Backend.max, as_tensor(x), axis, keepdims)
 
 
+@planned
 def min(x: Tensor[B, Any, K], axis: AxisLike = None, keepdims: bool = False) -> Tensor[B, Any, K]:
     """The least element, or NaN if there is one."""
     return _reduce(Backend.min, as_tensor(x), axis, keepdims)
 
 
+@planned
 def any(x: Tensor[B, Any, Any], axis: AxisLike = None, keepdims: bool = False) -> Tensor[B, Any, Bool]:
     return _reduce(Backend.any, cast(as_tensor(x), bool_), axis, keepdims)
 
 
+@planned
 def all(x: Tensor[B, Any, Any], axis: AxisLike = None, keepdims: bool = False) -> Tensor[B, Any, Bool]:
     return _reduce(Backend.all, cast(as_tensor(x), bool_), axis, keepdims)
 
 
+@planned
 def mean(x: Tensor[B, Any, Any], axis: AxisLike = None, keepdims: bool = False) -> Tensor[B, Any, Float]:
     return _reduce(Backend.mean, as_float(x), axis, keepdims)
 
 
+@planned
 def var(
     x: Tensor[B, Any, Any], axis: AxisLike = None, keepdims: bool = False, *, correction: int = 0
 ) -> Tensor[B, Any, Float]:
@@ -72,6 +81,7 @@ def var(
     return sum(centred * centred, axis, keepdims) / maximum(count - correction, 0)
 
 
+@planned
 def std(
     x: Tensor[B, Any, Any], axis: AxisLike = None, keepdims: bool = False, *, correction: int = 0
 ) -> Tensor[B, Any, Float]:
@@ -85,11 +95,13 @@ def _place(op: AnyOp, x: AnyTensor, axis: int | None, keepdims: bool) -> AnyTens
     return _reduce(op, x.reshape(-1), 0, True).reshape((1,) * x.ndim if keepdims else ())
 
 
+@planned
 def argmax(x: Tensor[B, Any, Any], axis: int | None = None, keepdims: bool = False) -> Tensor[B, Any, Int]:
     """Where the first greatest element is. NaN counts as greatest."""
     return _place(Backend.argmax, as_tensor(x), axis, keepdims)
 
 
+@planned
 def argmin(x: Tensor[B, Any, Any], axis: int | None = None, keepdims: bool = False) -> Tensor[B, Any, Int]:
     """Where the first least element is. NaN counts as least."""
     return _place(Backend.argmin, as_tensor(x), axis, keepdims)

@@ -21,12 +21,14 @@ from monotensor.tensors.functions.operands import (
     promoted,
 )
 from monotensor.tensors.guards import require
+from monotensor.tensors.plans import planned
 from monotensor.tensors.symbolic import Size, product, same
 
 if TYPE_CHECKING:
     from monotensor.tensors.tensor import AnyTensor, B, D, K, Tensor
 
 
+@planned
 def reshape(x: Tensor[B, Any, K], *shape: ShapeLike) -> Tensor[B, Any, K]:
     """The elements in row-major order, in another shape. One size may be -1, to be worked out."""
     x, sizes = as_tensor(x), as_sizes("reshape", shape)
@@ -39,6 +41,7 @@ def reshape(x: Tensor[B, Any, K], *shape: ShapeLike) -> Tensor[B, Any, K]:
     return run(Backend.reshape, x, shape=as_shape("reshape", sizes))
 
 
+@planned
 def flatten(x: Tensor[B, Any, K], start: int = 0, end: int = -1) -> Tensor[B, Any, K]:
     """The axes from `start` to `end`, inclusive, merged into one."""
     shape = as_tensor(x).shape or (1,)
@@ -48,6 +51,7 @@ def flatten(x: Tensor[B, Any, K], start: int = 0, end: int = -1) -> Tensor[B, An
     return reshape(x, *shape[:first], product(shape[first : last + 1]), *shape[last + 1 :])
 
 
+@planned
 def expand_dims(x: Tensor[B, Any, K], axis: int = 0) -> Tensor[B, Any, K]:
     """A new axis of size 1."""
     shape = as_tensor(x).shape
@@ -55,6 +59,7 @@ def expand_dims(x: Tensor[B, Any, K], axis: int = 0) -> Tensor[B, Any, K]:
     return reshape(x, *shape[:at], 1, *shape[at:])
 
 
+@planned
 def squeeze(x: Tensor[B, Any, K], axis: AxisLike = None) -> Tensor[B, Any, K]:
     """The tensor without the given axes of size 1, or without all of them."""
     shape = as_tensor(x).shape
@@ -64,6 +69,7 @@ def squeeze(x: Tensor[B, Any, K], axis: AxisLike = None) -> Tensor[B, Any, K]:
     return reshape(x, [size for at, size in enumerate(shape) if at not in axes])
 
 
+@planned
 def permute_dims(x: Tensor[B, D, K], *axes: int | Sequence[int]) -> Tensor[B, D, K]:
     """The axes in the given order, or reversed if none is given."""
     x = as_tensor(x)
@@ -71,6 +77,7 @@ def permute_dims(x: Tensor[B, D, K], *axes: int | Sequence[int]) -> Tensor[B, D,
     return run(Backend.permute, x, axes=order)
 
 
+@planned
 def swapaxes(x: Tensor[B, D, K], first: int, second: int) -> Tensor[B, D, K]:
     order = list(range(as_tensor(x).ndim))
     a, b = as_axis("swapaxes", first, len(order)), as_axis("swapaxes", second, len(order))
@@ -78,21 +85,25 @@ def swapaxes(x: Tensor[B, D, K], first: int, second: int) -> Tensor[B, D, K]:
     return permute_dims(x, order)
 
 
+@planned
 def moveaxis(x: Tensor[B, D, K], source: int, destination: int) -> Tensor[B, D, K]:
     order = list(range(rank := as_tensor(x).ndim))
     order.insert(as_axis("moveaxis", destination, rank), order.pop(as_axis("moveaxis", source, rank)))
     return permute_dims(x, order)
 
 
+@planned
 def matrix_transpose(x: Tensor[B, D, K]) -> Tensor[B, D, K]:
     """The last two axes swapped."""
     return swapaxes(x, -1, -2)
 
 
+@planned
 def broadcast_to(x: Tensor[B, Any, K], shape: ShapeLike) -> Tensor[B, Any, K]:
     return run(Backend.broadcast_to, as_tensor(x), shape=as_shape("broadcast_to", shape))
 
 
+@planned
 def flip(x: Tensor[B, D, K], axis: AxisLike = None) -> Tensor[B, D, K]:
     """The elements in reverse order along some axes, or all."""
     x = as_tensor(x)
@@ -100,6 +111,7 @@ def flip(x: Tensor[B, D, K], axis: AxisLike = None) -> Tensor[B, D, K]:
     return x[tuple(slice(None, None, -1 if at in axes else 1) for at in range(x.ndim))]
 
 
+@planned
 def concat(tensors: Sequence[Tensor[B, D, K]], axis: int = 0) -> Tensor[B, D, K]:
     """Tensors joined along an axis that they have."""
     if not len(tensors):
@@ -108,11 +120,13 @@ def concat(tensors: Sequence[Tensor[B, D, K]], axis: int = 0) -> Tensor[B, D, K]
     return run(Backend.concat, *parts, axis=as_axis("concat", axis, parts[0].ndim))
 
 
+@planned
 def stack(tensors: Sequence[Tensor[B, Any, K]], axis: int = 0) -> Tensor[B, Any, K]:
     """Tensors of one shape joined along a new axis."""
     return concat([expand_dims(x, axis) for x in tensors], axis)
 
 
+@planned
 def split(x: Tensor[B, D, K], sections: int | Sequence[Size], axis: int = 0) -> list[Tensor[B, D, K]]:
     """As in NumPy: that many equal parts, or the parts between the given indices."""
     x = as_tensor(x)
