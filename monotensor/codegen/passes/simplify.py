@@ -53,11 +53,9 @@ def tidy(t: Rewriter, node: Node) -> AnyTensor | None:
 def _has_kernel(node: Node) -> bool:
     if node.op is not Backend.attention:
         return False
-    q, k, v, _, length = node.operands
-    # The kernel has a query in each lane. One query over all keys is better done as products: its scores are one row.
-    alone = same(q.shape[-2], 1) and length.op is Backend.full and same(length.attributes["value"], k.shape[-2])
+    q, k, v, _, _ = node.operands
     widths = (q.shape[-1], v.shape[-1])
-    return not alone and not same(k.shape[-2], 0) and all(isinstance(n, int) and 0 < n <= WIDEST_HEAD for n in widths)
+    return not same(k.shape[-2], 0) and all(isinstance(n, int) and 0 < n <= WIDEST_HEAD for n in widths)
 
 
 def _view(t: Rewriter, node: Node) -> AnyTensor | None:

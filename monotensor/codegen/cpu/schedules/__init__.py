@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from monotensor.codegen.cpu.schedules.attention import schedule_attention
+from monotensor.codegen.cpu.schedules.decoding import schedule_decoding
 from monotensor.codegen.cpu.schedules.maps import schedule_map
 from monotensor.codegen.cpu.schedules.product import schedule_product
 from monotensor.codegen.cpu.schedules.reading import Reader
@@ -15,7 +16,7 @@ from monotensor.codegen.kernels.kinds import Attention, Depthwise, Kernel, Produ
 from monotensor.codegen.loops.builder import Builder
 from monotensor.codegen.loops.ir import Procedure
 from monotensor.codegen.target import Target
-from monotensor.tensors.symbolic import Size
+from monotensor.tensors.symbolic import Size, at_most, same
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +31,10 @@ def schedule(kernel: Kernel, target: Target) -> Scheduled:
     match kernel:
         case Product():
             cycles = schedule_product(k, reader, kernel)
+        case Attention() if at_most(kernel.query.extent * 4, k.target.lanes(kernel.q.dtype)) or same(
+            kernel.query.extent, 1
+        ):
+            cycles = schedule_decoding(k, reader, kernel)
         case Attention():
             cycles = schedule_attention(k, reader, kernel)
         case Reduce():

@@ -1,28 +1,31 @@
 """The schedule of attention: a query in each lane, and the keys in blocks, so that no score matrix is ever held.
 
 With queries across the lanes, the softmax needs no work between lanes, and keys and values are read where they lie,
-one number at a time. Only the queries and the result are transposed. Each block rescales what came before it:
-
-    peak' = max(peak, scores)    weights = exp(scores - peak')    fade = exp(peak - peak')
-    total' = total * fade + sum(weights)    mixed' = mixed * fade + weights @ v
+one number at a time. Only the queries and the result are transposed.
 """
 
 import math
 from collections.abc import Iterator
 
 from monotensor.codegen.cpu.schedules.reading import Reader
+from monotensor.codegen.cpu.schedules.softmax import (
+    KEY_BLOCK,
+    biased,
+    has_bias,
+    key_blocks,
+    level_and_fade,
+    normalised,
+    valid_keys,
+)
 from monotensor.codegen.cpu.schedules.strips import Strip, strips, task_grid, transpose
-from monotensor.codegen.kernels.formula import Expr, Literal, Position
+from monotensor.codegen.kernels.formula import Expr
 from monotensor.codegen.kernels.kinds import Attention
 from monotensor.codegen.kernels.views import Axis, extents
 from monotensor.codegen.loops.builder import Builder, Cell, Value
 from monotensor.codegen.loops.ir import Buffer
 from monotensor.codegen.maths import exp_nonpositive
-from monotensor.runtime.status import INDEX_OUT_OF_RANGE
-from monotensor.tensors.dtypes import int64
 from monotensor.tensors.symbolic import Size, at_most, ceil_div, maximum, minimum, product, same
 
-_KEY_BLOCK = 128  # its scores stay in the first-level cache
 _NARROW_HEAD = 128  # wider heads take one vector of queries at a time, which halves the stack that they need
 
 
@@ -57,7 +60,7 @@ class _Task:
         self.tile = k.target.vector_registers // 4  # rows of sums that are held in registers
         self.queries, self.mixed = self.rows(int(kernel.width.extent)), self.rows(int(kernel.channel.extent))
         self.staged = kernel.query in kernel.bias.axes  # a bias for each query must be transposed like the queries
-        self.scores, self.biases = self.rows(_KEY_BLOCK), self.rows(_KEY_BLOCK * self.staged)
+        self.scores, self.biases = self.rows(KEY_BLOCK), self.rows(KEY_BLOCK * self.staged)
         self.totals = k.scratch(self.dtype, self.pitch)
 
     def rows(self, count: int) -> Buffer:
@@ -67,7 +70,7 @@ class _Task:
     def emit(self) -> None:
         k, kernel = self.k, self.kernel
         self.stage(kernel.q, kernel.width, 0, kernel.width.extent, self.queries)
-        length = self.valid_keys()
+        length = valid_keys(k, self.reader, kernel, self.place)
         # Query i sees key j if j <= i + shift.
         shift = length - kernel.query.extent
         keys = maximum(self.first + self.count + shift, 0) if kernel.causal else length
@@ -80,18 +83,6 @@ class _Task:
         else:
             self.attend(self.pitch, keys, shift)
         self.finish()
-
-    def valid_keys(self) -> Size:
-        k, expr, keys = self.k, self.kernel.length, self.kernel.key_axis.extent
-        if (isinstance(expr, Position) and same(expr.offset, keys)) or (
-            isinstance(expr, Literal) and same(int(expr.value), keys)
-        ):
-            return keys
-        length = self.reader.at(self.place).value(expr)
-        outside = (length < 0) | (length > k.size(keys).convert(int64))
-        with k.when(outside):
-            k.fail(INDEX_OUT_OF_RANGE)
-        return k.bind(k.select(outside, 0, length), keys + 1)
 
     def query_vectors(self) -> Iterator[Size]:
         with self.k.loop(ceil_div(self.count, self.lanes)) as vector:
@@ -121,14 +112,10 @@ class _Task:
         peak, total = Cell(k.constant(-math.inf, self.dtype, lanes)), Cell(zero)
         with k.loop(kernel.channel.extent) as channel:
             k.store(self.mixed, channel * self.pitch, zero)
-        with k.loop(ceil_div(keys, _KEY_BLOCK)) as block:
-            start = block * _KEY_BLOCK
-            count = minimum(_KEY_BLOCK, keys - start)
-            count = _KEY_BLOCK if same(keys % _KEY_BLOCK, 0) else count
+        for start, count in key_blocks(k, keys):
             before = peak.value
             self.score(lanes, start, count, shift, peak)
-            level = k.select(peak.value.equals(-math.inf), 0, peak.value)
-            fade = exp_nonpositive(k, before - level)
+            level, fade = level_and_fade(k, before, peak.value)
             weight = Cell(zero)
             with k.loop(count) as key:
                 weights = exp_nonpositive(k, k.load(self.scores, key * self.pitch, lanes) - level)
@@ -160,10 +147,10 @@ class _Task:
     def masked(self, scores: Value, start: Size, key: Size, shift: Size) -> Value:
         """One key's scores with their bias, and -inf for the queries that must not see it."""
         k, kernel, lanes = self.k, self.kernel, scores.lanes
-        if not (isinstance(kernel.bias, Literal) and kernel.bias.value == 0):
+        if has_bias(kernel):
             at = self.reader.at(self.place | {kernel.key_axis: start + key})
             bias = k.load(self.biases, key * self.pitch, lanes) if self.staged else at.value(kernel.bias)
-            scores = k.select(k.splat(bias, lanes).equals(-math.inf), bias, scores + bias)
+            scores = biased(k, scores, bias)
         if not kernel.causal:
             return scores
         early = k.first_lanes(start + key - shift - self.first, lanes)
@@ -195,12 +182,11 @@ class _Task:
         turned = k.scratch(self.dtype, lanes * room)
         for lane in self.query_vectors():
             total = k.load(self.totals, lane, lanes)
-            scale = 1 / total
             with k.loop(squares) as square:
 
-                def row(number: int, lane: Size = lane, total: Value = total, scale: Value = scale) -> Value:
+                def row(number: int, lane: Size = lane, total: Value = total) -> Value:
                     mixed = k.load(self.mixed, (square * lanes + number) * self.pitch + lane, lanes)
-                    return k.select(total.equals(0), 0, mixed * scale)
+                    return normalised(k, mixed, total)
 
                 transpose(k, lanes, row, lambda n, column: k.store(turned, n * room + square * lanes, column))
             with k.loop(minimum(lanes, self.count - lane)) as query:
