@@ -9,10 +9,10 @@ from typing import Literal, TypeAlias
 
 from monotensor.codegen.kernels.assemble import assemble
 from monotensor.codegen.kernels.fusion import fuse
-from monotensor.codegen.kernels.groups import Group
+from monotensor.codegen.kernels.groups import PLACING, ROW_WISE, Group
 from monotensor.codegen.kernels.kinds import Kernel, Product, RowWise
 from monotensor.codegen.kernels.scratch import stages
-from monotensor.codegen.kernels.views import COPY
+from monotensor.codegen.kernels.views import COPY, is_reshape, viewed
 from monotensor.codegen.memory import aligned, byte_size
 from monotensor.tensors.control import COND, SCAN
 from monotensor.tensors.graph import CONSTANT, INPUT, PROJECT, Graph, Node
@@ -116,6 +116,8 @@ class Stepper:
         """The steps that compute a graph's outputs into their places, none of which is an input's."""
         results: dict[Node, Place] = {}
         for node, place in zip(graph.outputs, outputs, strict=True):
+            if viewed(node).op in (PROJECT, *PLACING, *ROW_WISE) and is_reshape(node) and viewed(node) not in results:
+                node = viewed(node)  # which is stored in any case, and so might as well be stored here
             placed = node in results or node.op in (INPUT, CONSTANT)
             results[Node(COPY, (node,), {}, node.shape, node.dtype) if placed else node] = place
         graph = replace(graph, outputs=tuple(results))

@@ -18,6 +18,7 @@ from monotensor.tensors.symbolic import (
     ceil_div,
     key,
     linear,
+    product,
     same,
     substitute,
     terms,
@@ -126,6 +127,14 @@ def offset_behind(node: Node, index: Shape) -> Size | None:
         if is_tangled(index):
             return None
     return flatten(index, node.shape)
+
+
+def is_reshape(node: Node) -> bool:
+    """Whether a view has all the elements of its source, in their order."""
+    index = coordinates(axes_over(node.shape))
+    offset = offset_behind(node, index)
+    whole = same(product(node.shape), product(viewed(node).shape))
+    return whole and offset is not None and same(offset, flatten(index, node.shape))
 
 
 def stride_of(node: Node, along: int) -> Size:

@@ -13,6 +13,7 @@ from monotensor.codegen.loops.builder import Builder, Value
 from monotensor.tensors.symbolic import Size, at_most, ceil_div, maximum, minimum, product, same
 
 TASK_ELEMENTS = 4096  # enough to hide the cost of finding a task's place, and few enough to share evenly
+_NARROW = 4  # elements of a last axis, up to which vectors go along the axis before it
 _TILE_COLUMNS = 256  # of a transposing task: the lines that it half reads are still in cache for the next one
 
 
@@ -38,6 +39,9 @@ def row_tasks(
 
 def schedule_map(k: Builder, reader: Reader, kernel: Kernel) -> Size:
     outer, last = vector_axis(kernel.axes)
+    if outer and _is_narrow(kernel, reader.lanes):
+        _interleaved(k, reader, outer[:-1], outer[-1], last)
+        return product(extents(kernel.axes)) * (reader.cost + 2) // reader.lanes
     across, transposed = _transposed_operands(kernel, reader.lanes)
     if across is not None:
         _tiled(k, reader, [each for each in outer if each is not across], across, last, transposed)
@@ -46,6 +50,38 @@ def schedule_map(k: Builder, reader: Reader, kernel: Kernel) -> Size:
             for strip in strips(k, last.extent, reader.widest(last), reader.lanes, part, TASK_ELEMENTS):
                 reader.at(place, last, strip).store()
     return product(extents(outer)) * ceil_div(last.extent, reader.lanes) * (reader.cost + 4 * len(transposed))
+
+
+def _is_narrow(kernel: Kernel, lanes: int) -> bool:
+    """Whether the last axis would leave most lanes empty, while the one before it is long and steps in small strides."""
+    *_, along, last = kernel.axes
+    width = last.extent
+    if not isinstance(width, int) or width > min(_NARROW, lanes // 2) or at_most(along.extent, 2 * lanes):
+        return False
+    dense = has_stride(kernel.store, last, 1) and has_stride(kernel.store, along, width)
+    loads = [expr for expr in walk(kernel.value) if isinstance(expr, Element)]
+    return dense and all(not load.parts and has_stride(load.offset, along, *range(_NARROW + 1)) for load in loads)
+
+
+def _interleaved(k: Builder, reader: Reader, outer: Sequence[Axis], along: Axis, last: Axis) -> None:
+    """Compute a vector for each place of the last axis, and zip them into rows as they are stored."""
+    lanes, width, kernel = reader.lanes, int(last.extent), reader.kernel
+    with row_tasks(k, outer, along.extent, ceil_div(along.extent, TASK_ELEMENTS)) as (place, part):
+        for strip in strips(k, along.extent, lanes, lanes, part, TASK_ELEMENTS):
+            points = [reader.at(place | {last: column}, along, strip) for column in range(width)]
+            if strip.mask is not None or strip.lanes < lanes:
+                for point in points:
+                    point.store()
+                continue
+            columns = [point.vector(kernel.value) for point in points]
+            first = reader.at(place | {last: 0, along: strip.start}).offset(kernel.store)
+            for start in range(0, width * lanes, lanes):
+                zipped = columns[0]
+                rows, wanted = zip(*[divmod(start + lane, width) for lane in range(lanes)], strict=True)
+                for number, column in enumerate(columns):
+                    picks = [lanes + rows[lane] if wanted[lane] == number else lane for lane in range(lanes)]
+                    zipped = k.shuffle(zipped, column, picks)
+                k.store(reader.buffers[0], first + start, zipped)
 
 
 def _transposed_operands(kernel: Kernel, lanes: int) -> tuple[Axis | None, list[Expr]]:

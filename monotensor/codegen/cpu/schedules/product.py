@@ -25,6 +25,7 @@ _LONG_DEPTH, _DEPTH_BLOCK = 4096, 512  # a longer sum is added in blocks, which 
 _LIGHT_EPILOGUE = 8  # cycles a vector, up to which the epilogue is unrolled over a tile that stays in registers
 _SUMS_IN_FLIGHT = 4  # the latency of a multiply-add, in cycles
 _SHORT_LOOP = 4
+_ROWS_AHEAD = 16  # of an operand that is not packed: enough to cover the latency of memory
 _STREAMED_BYTES = 128 * 1024  # smaller operands are probably in cache, or too short for prefetching to matter
 
 
@@ -67,12 +68,19 @@ def _unrolled(k: Builder, count: Size, ways: int) -> Iterator[tuple[int, Size]]:
             yield 0, count // ways * ways + step
 
 
-def _in_turn(kernel: Product, panel: Size, panels: Size) -> Size:
-    """Run again and again on weights a little larger than the first-level cache, it starts where it last ended."""
-    size = kernel.depth.extent * kernel.column.extent * kernel.right.dtype.itemsize
-    if kernel.turn is None or not at_most(size, _STREAMED_BYTES):
-        return panel
-    return panel + kernel.turn % 2 * (panels - 1 - 2 * panel)
+def _right_bytes(kernel: Product) -> Size:
+    batches = [each.extent for each in kernel.axes if each in kernel.right.axes]
+    return product(batches) * kernel.depth.extent * kernel.column.extent * kernel.right.dtype.itemsize
+
+
+def _in_turn(kernel: Product, step: Size, steps: Size) -> Size:
+    """In a loop, weights a few times the size of the first-level cache are read forward and backward in turn.
+
+    So each run starts with what the last one left there. Read the same way each time, none of it would be left.
+    """
+    if kernel.turn is None or not at_most(_right_bytes(kernel), _STREAMED_BYTES):
+        return step
+    return step + kernel.turn % 2 * (steps - 1 - 2 * step)
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,13 +151,21 @@ class _Task:
         ways = max(_SUMS_IN_FLIGHT // len(cells), 1) if sums.dtype.kind == "f" and not at_most(depth, 16) else 1
 
         def multiply(at: Size, totals: dict[tuple[int, Strip], Cell]) -> None:
-            place = self.place | {kernel.depth: at}
+            place = self.place | {kernel.depth: at if inner else _in_turn(kernel, at, depth)}
             shifted = [Strip(self.column + vector.start, vector.lanes, vector.mask) for vector in vectors]
             right = [self.reader.at(place, kernel.column, strip).value(kernel.right) for strip in shifted]
             for offset in range(rows):
                 left = self.reader.at(place | {kernel.row: row + offset}).value(kernel.left)
                 for vector, weights in zip(vectors, right, strict=True):
                     totals[offset, vector].value = k.mul_add(left, weights, totals[offset, vector].value)
+            if (
+                not kernel.packed
+                and not at_most(_right_bytes(kernel), _STREAMED_BYTES)
+                and isinstance(kernel.right, Element)
+            ):
+                for strip in shifted[:: max(64 // k.target.vector_bytes, 1)]:  # short pieces of rows are no stream
+                    ahead = self.reader.at(place | {kernel.depth: at + _ROWS_AHEAD, kernel.column: strip.start})
+                    k.prefetch(self.reader.buffers[kernel.right.buffer], ahead.offset(kernel.right.offset))
             if turn is not None and rows > 2:  # fewer rows are short of loads as it is
                 self.prefetch(turn * depth + at, turns)
 
@@ -180,8 +196,11 @@ class _Task:
     def prefetch(self, step: Size, turns: int) -> None:
         """Fetch the next panel evenly over all steps of this task. After the last come the next kernel's weights."""
         kernel, right = self.kernel, self.kernel.right
-        size = product(extents((*kernel.axes, kernel.depth, kernel.column))) * right.dtype.itemsize
-        if not kernel.packed or at_most(size, _STREAMED_BYTES) or at_most(kernel.row.extent, _TILE_ROWS):
+        if (
+            not kernel.packed
+            or at_most(_right_bytes(kernel), _STREAMED_BYTES)
+            or at_most(kernel.row.extent, _TILE_ROWS)
+        ):
             return
         assert isinstance(right, Element)
         line = 64 // right.dtype.itemsize

@@ -23,11 +23,11 @@ from monotensor.codegen.kernels.kinds import Kernel
 from monotensor.codegen.kernels.views import Axis, divisors
 from monotensor.codegen.loops.builder import Builder, Value
 from monotensor.runtime.status import INDEX_OUT_OF_RANGE
-from monotensor.tensors.dtypes import int64, uint64
+from monotensor.tensors.dtypes import bool_, int64, uint64
 from monotensor.tensors.symbolic import Size, Variable, linear, substitute, variables
 
 _HEAVY = 60  # cycles a vector, from which a formula keeps the processor busy without several vectors in flight
-_LONGEST_SKIP = 4  # up to this stride, loading everything and picking lanes beats a gather
+_LONGEST_SKIP = 4  # up to this stride, whole vectors and shuffles beat a gather or a scatter
 
 
 class Reader:
@@ -153,5 +153,11 @@ class Point:
         value = k.splat(self.value(kernel.value) if value is None else value, lanes)
         offset = self.offset(kernel.store)
         step, first = self._strided(offset)
+        if step is not None and 1 < step <= _LONGEST_SKIP and self._strip.mask is None:
+            for start in range(0, step * lanes, lanes):  # whole vectors, with the gaps masked
+                spread = k.shuffle(value, value, [(start + lane) // step for lane in range(lanes)])
+                mask = k.constant([(start + lane) % step == 0 for lane in range(lanes)], bool_)
+                k.store(self._reader.buffers[0], first + start, spread, mask)
+            return
         at = first if step == 1 or lanes == 1 else k.splat(k.size(offset), lanes)
         k.store(self._reader.buffers[0], at, value, self._strip.mask)
