@@ -12,7 +12,7 @@ from monotensor.codegen.steps import Branch, Launch, Loop, Place, Step
 from monotensor.codegen.target import Target
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.ops import View
-from monotensor.tensors.symbolic import LARGEST_SIZE
+from monotensor.tensors.symbolic import LARGEST_SIZE, Dim
 
 Stage: TypeAlias = Literal["plan", "graph", "kernels", "loops", "llvm", "assembly"]
 
@@ -29,9 +29,13 @@ def signature_of(plan: EntryPlan) -> str:
     return f"{plan.entry.name}({inputs}) -> {', '.join(node.type for node in plan.outputs) or 'nothing'}"
 
 
+def _range(size: Dim) -> str:
+    return f"{size.low} <= " * (size.low > 0) + f"{size}" + f" <= {size.high}" * (size.high < LARGEST_SIZE)
+
+
 def _entry(plan: EntryPlan, numbers: dict[str, int]) -> list[str]:
     bounded = [size for size in plan.entry.sizes if (size.low, size.high) != (0, LARGEST_SIZE)]
-    lines = [signature_of(plan), *[f"  needs {size.low} <= {size} <= {size.high}" for size in bounded]]
+    lines = [signature_of(plan), *[f"  needs {_range(size)}" for size in bounded]]
     lines += [f"  needs {guard}" for guard in plan.entry.guards]
     lines.append(f"  {len(plan.launches)} launches, {len(plan.slots)} workspace slots")
     return [*lines, *_steps(plan.steps, numbers, "  ")]

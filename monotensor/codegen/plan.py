@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from monotensor.codegen.memory import Slot, aligned, byte_size, plan_slots
 from monotensor.codegen.source import EntryPoint, Source
-from monotensor.codegen.steps import Check, Launch, Loop, Place, Step, Stepper, Storage, blocks, flat, places, temporary
+from monotensor.codegen.stepper import Stepper
+from monotensor.codegen.steps import Check, Launch, Loop, Place, Step, Storage, blocks, flat, places, temporary
 from monotensor.tensors.graph import Graph, Node
 from monotensor.tensors.symbolic import Size, key, variables
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from monotensor.codegen.kernels.anchors import ANCHORS, anchor_for, storage_order, streamed
 from monotensor.codegen.kernels.formula import cycles
-from monotensor.codegen.kernels.groups import PLACING, ROW_WISE, Group, Use, groups_for
+from monotensor.codegen.kernels.groups import PLACING, ROW_WISE, UPDATES, Group, Use, groups_for
 from monotensor.codegen.kernels.views import (
     Axis,
     axis,
@@ -71,6 +71,11 @@ class _Fuser:
                     self.join(group, use)
                 continue
             self.stored[node] = reason
+            if node.op in UPDATES and len(self.graph.users[node.operands[0]]) > 1:
+                # The new values may come from the old ones. Worked out first, they let the update be in place.
+                self.store(
+                    [x for x in node.operands[1:] if x not in self.patterns], f"{node.op} may overwrite its source"
+                )
             for group in reversed(list(groups_for(node))):
                 units.append(group)
                 use = Use(group.root, coordinates(group.axes), group.axes)

@@ -21,8 +21,10 @@ from monotensor.tensors.graph import Node
 from monotensor.tensors.layout import flatten, unbroadcast
 from monotensor.tensors.symbolic import Shape, Size, Variable, at_most, key
 
+# These are a copy of their first operand, which is then written to where data says.
+UPDATES = (Backend.dynamic_update_slice, Backend.scatter)
 # These are stored by writing each of their parts to its place.
-PLACING = (Backend.concat, Backend.pad, Backend.dynamic_update_slice, Backend.scatter, PACK, COPY)
+PLACING = (Backend.concat, Backend.pad, *UPDATES, PACK, COPY)
 # These need a whole row at once, and store it themselves.
 ROW_WISE = (Backend.cumulative, Backend.sort, Backend.argsort, Backend.top_k)
 
@@ -115,7 +117,7 @@ def groups_for(node: Node) -> Iterator[Group]:
         yield from _padding(node)
     else:
         yield _part(node, node.operands[0])
-    if node.op in (Backend.dynamic_update_slice, Backend.scatter):
+    if node.op in UPDATES:
         _, update, *indices = node.operands
         group = Group(node, update, axes_over(update.shape), indirect=True)
         if node.op is Backend.scatter:

@@ -34,7 +34,10 @@ def matrices(m: int) -> tuple[Matrix, Matrix, Matrix]:
     others = [[q for q in points if q != p] for p in points]
     scales = [math.prod(p - q for q in rest) for p, rest in zip(points, others, strict=True)]
     a = [[*(p**i for p in points), i == m - 1] for i in range(m)]
-    g: list[list[Any]] = [*([p**i / scale for i in range(3)] for p, scale in zip(points, scales, strict=True)), [0, 0, 1]]
+    g: list[list[Any]] = [
+        *([p**i / scale for i in range(3)] for p, scale in zip(points, scales, strict=True)),
+        [0, 0, 1],
+    ]
     vanishing = [np.polynomial.polynomial.polyfromroots([float(q) for q in roots]) for roots in (*others, points)]
     b = [[*row, *[0] * (m + 2 - len(row))] for row in vanishing]
     return _floats(a), _floats(g), _floats(b)

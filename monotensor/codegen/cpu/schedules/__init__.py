@@ -16,7 +16,7 @@ from monotensor.codegen.kernels.kinds import Attention, Depthwise, Kernel, Produ
 from monotensor.codegen.loops.builder import Builder
 from monotensor.codegen.loops.ir import Procedure
 from monotensor.codegen.target import Target
-from monotensor.tensors.symbolic import Size, at_most, same
+from monotensor.tensors.symbolic import Size, at_most
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,9 +31,7 @@ def schedule(kernel: Kernel, target: Target) -> Scheduled:
     match kernel:
         case Product():
             cycles = schedule_product(k, reader, kernel)
-        case Attention() if at_most(kernel.query.extent * 4, k.target.lanes(kernel.q.dtype)) or same(
-            kernel.query.extent, 1
-        ):
+        case Attention() if at_most(kernel.query.extent, max(target.lanes(kernel.q.dtype) // 4, 1)):
             cycles = schedule_decoding(k, reader, kernel)
         case Attention():
             cycles = schedule_attention(k, reader, kernel)

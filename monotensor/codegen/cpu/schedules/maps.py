@@ -53,7 +53,7 @@ def schedule_map(k: Builder, reader: Reader, kernel: Kernel) -> Size:
 
 
 def _is_narrow(kernel: Kernel, lanes: int) -> bool:
-    """Whether the last axis would leave most lanes empty, while the one before it is long and steps in small strides."""
+    """Whether the last axis would leave most lanes empty, while the one before it is long, with small strides."""
     *_, along, last = kernel.axes
     width = last.extent
     if not isinstance(width, int) or width > min(_NARROW, lanes // 2) or at_most(along.extent, 2 * lanes):
