@@ -4,6 +4,7 @@ A task is a block of rows against one panel. The panel stays in the second-level
 rows, and the next one is fetched meanwhile.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from monotensor.codegen.kernels.views import PANEL, Axis, extents, nest
 from monotensor.codegen.loops.builder import Builder, Cell, Value
 from monotensor.codegen.loops.ir import Buffer
 from monotensor.tensors.layout import flatten
-from monotensor.tensors.symbolic import Size, at_most, bounds, ceil_div, maximum, minimum, product, same
+from monotensor.tensors.symbolic import Size, at_most, bounds, ceil_div, maximum, minimum, product, same, terms
 
 _TILE_ROWS = 6  # with 4 vectors of 32 registers or 2 of 16, the most multiplications for each load
 _BLOCK_TILES = 24  # tiles in a task: more reuses a panel longer, fewer keeps the rows in cache for the next panel
@@ -99,7 +100,8 @@ class _Task:
         if isinstance(total, int):
             heights = sorted({min(total, _TILE_ROWS), total % _TILE_ROWS} - {0}, reverse=True)
         else:
-            heights = [n for n in range(_TILE_ROWS, 0, -1) if not at_most(total, n - 1)]
+            step = math.gcd(_TILE_ROWS, *[coefficient for _, coefficient in terms(total)])
+            heights = [n for n in range(_TILE_ROWS, 0, -step) if not at_most(total, n - 1)]
         # The other heights share one loop for their epilogue, which reads the sums back from the stack.
         unrolled = [
             n for n in heights if self.reader.cost <= _LIGHT_EPILOGUE and (n == _TILE_ROWS or isinstance(total, int))
@@ -115,8 +117,8 @@ class _Task:
                     for offset in range(rows) if rows in unrolled else ():
                         self.finish(row, offset, sums)
             if unrolled != heights:
-                with k.loop(height % _TILE_ROWS if unrolled else height) as step:
-                    self.finish(row, step, shared)
+                with k.loop(height % _TILE_ROWS if unrolled else height) as line:
+                    self.finish(row, line, shared)
 
     def multiply(self, tile: Size, row: Size, rows: int, sums: Buffer) -> None:
         """Fill `sums` with some rows of the product, a register tile at a time."""
