@@ -7,8 +7,10 @@ import numpy as np
 
 import monotensor as mt
 from monotensor import nn
+from tests import peers
 from tests import references as ref
 from tests.operands import DTYPES, FLOATS, INTEGERS, NUMBERS, Case, Operand, between, edges, ordinary
+from tests.ordering_cases import orderings
 from tests.references import wide
 
 
@@ -20,7 +22,7 @@ def at(names, *values):
 def alike(name, function, operands, sizes=({},), tolerance=0, cancels=False):
     """A case whose function takes the namespace first, and reads the same in NumPy."""
     reference = wide(partial(function, np)) if tolerance else partial(function, np)
-    return Case(name, partial(function, mt), reference, tuple(operands), sizes, tolerance, cancels)
+    return Case(name, partial(function, mt), reference, tuple(operands), sizes, tolerance, cancels, function)
 
 
 LENGTHS = at("n", 331, 0, 1, 15, 16, 17, 63, 64, 65, 4095, 4096, 4097)
@@ -33,9 +35,11 @@ MN, LMN = Operand(("m", "n")), Operand(("l", "m", "n"))
 
 def elementwise():
     def case(name, dtype, count, reference=None, tolerance=0, values=edges, function=None):
-        operands = (Operand(("n",), dtype, values),) * count
+        inside = between(1, 8) if dtype in INTEGERS or name == "acosh" else between(0.1, 0.9)  # of every domain
+        operands = (Operand(("n",), dtype, values, typical=None if dtype == "bool" else inside),) * count
+        peer = peers.named(name) if function is None else peers.functional(name)
         function, reference = function or getattr(mt, name), reference or getattr(np, name)
-        return Case(f"{name} {dtype}", function, reference, operands, LENGTHS, tolerance)
+        return Case(f"{name} {dtype}", function, reference, operands, LENGTHS, tolerance, peer=peer)
 
     for names, count, dtypes in (
         ("add multiply maximum minimum equal not_equal less less_equal greater greater_equal", 2, DTYPES),
@@ -69,11 +73,13 @@ def elementwise():
 
 def casts():
     for source, dtype in product(DTYPES, DTYPES):
-        x, kinds = (Operand(("n",), source, edges),), f"{source} {dtype}"
-        yield Case(f"astype {kinds}", partial(mt.astype, dtype=dtype), partial(ref.astype, dtype=dtype), x, LENGTHS)
+        x, kinds = (Operand(("n",), source, edges, typical=between(0, 100)),), f"{source} {dtype}"
+        function, reference = partial(mt.astype, dtype=dtype), partial(ref.astype, dtype=dtype)
+        yield Case(f"astype {kinds}", function, reference, x, LENGTHS, peer=peers.cast(dtype))
         if source != dtype and "bool" not in kinds and np.dtype(source).itemsize == np.dtype(dtype).itemsize:
             view = partial(np.ndarray.view, dtype=dtype)
-            yield Case(f"bitcast {kinds}", partial(mt.bitcast, dtype=dtype), view, x, LENGTHS)
+            peer = lambda xp, x, dtype=dtype: x.view(getattr(xp, dtype))  # noqa: E731
+            yield Case(f"bitcast {kinds}", partial(mt.bitcast, dtype=dtype), view, x, LENGTHS, peer=peer)
 
 
 def views():
@@ -142,7 +148,8 @@ def reductions():
 
         reference = function if reference is None else partial(reference, axis=axis)
         reference = wide(reference) if tolerance else reference
-        return Case(f"{name} {x.dtype}{x.shape} {axis}", function, reference, (x,), sizes, tolerance, tolerance > 0)
+        label, peer = f"{name} {x.dtype}{x.shape} {axis}", peers.reduction(name, axis)
+        return Case(label, function, reference, (x,), sizes, tolerance, tolerance > 0, peer)
 
     def rare(rng, shape, dtype):
         return np.where(rng.random(shape) < 0.05, edges(rng, shape, dtype), ordinary(rng, shape, dtype))
@@ -150,7 +157,7 @@ def reductions():
     for dtype, axis in product(DTYPES, (0, 1)):
         x, floats = Operand(("m", "n"), dtype), dtype in FLOATS
         for name in ("max", "min", "argmax", "argmin"):
-            yield method(name, axis, Operand(("m", "n"), dtype, rare), FILLED_GRIDS)
+            yield method(name, axis, Operand(("m", "n"), dtype, rare, typical=ordinary), FILLED_GRIDS)
         yield method("sum", axis, x, GRIDS, None if floats else partial(np.sum, dtype=np.int64), 24 * floats)
         if not floats:
             yield method("prod", axis, x, GRIDS, partial(np.prod, dtype=np.int64))
@@ -179,15 +186,18 @@ def reductions():
 def norms():
     for name, dtype, axis in product(("softmax", "log_softmax"), FLOATS, (0, 1)):
         function, reference = (partial(getattr(home, name), axis=axis) for home in (mt, ref))
-        x = (Operand(("m", "n"), dtype),)
-        yield Case(f"{name} {dtype} {axis}", function, wide(reference), x, GRIDS, 32, name != "softmax")
-    yield Case("softmax inside", partial(mt.softmax, axis=1), wide(partial(ref.softmax, axis=1)), (LMN,), CUBES, 32)
+        x, peer = (Operand(("m", "n"), dtype),), peers.named(name, dim=axis)
+        yield Case(f"{name} {dtype} {axis}", function, wide(reference), x, GRIDS, 32, name != "softmax", peer)
+    function, reference = partial(mt.softmax, axis=1), wide(partial(ref.softmax, axis=1))
+    yield Case("softmax inside", function, reference, (LMN,), CUBES, 32, peer=peers.named("softmax", dim=1))
     for dtype in FLOATS:
         operands = (Operand(("m", "n"), dtype), Operand(("n",), dtype), Operand(("n",), dtype))
         function, reference = (lambda x, w, b: mt.layer_norm(x, None, w, b)), lambda x, w, b: ref.layer_norm(x) * w + b
-        yield Case(f"layer_norm {dtype}", function, wide(reference), operands, GRIDS, 32, True)
+        peer = lambda xp, x, w, b: xp.layer_norm(x, w.shape, w, b)  # noqa: E731
+        yield Case(f"layer_norm {dtype}", function, wide(reference), operands, GRIDS, 32, True, peer)
     function, reference = (lambda x: mt.layer_norm(x + x, x.shape[1:])), lambda x: ref.layer_norm(x + x, (1, 2))
-    yield Case("layer_norm of two axes", function, wide(reference), (LMN,), CUBES, 16, True)
+    peer = lambda xp, x: xp.layer_norm(x + x, x.shape[1:])  # noqa: E731
+    yield Case("layer_norm of two axes", function, wide(reference), (LMN,), CUBES, 16, True, peer)
 
 
 def products():
@@ -248,7 +258,8 @@ def attentions():
             return lambda q, k, v, *rest: function(q, k, v, **dict(zip(extra, rest, strict=True)), **options)
 
         operands = (*[Operand(shape, dtype) for shape in (q, k, v or k)], *extra.values())
-        return Case(name, call(mt.attention), wide(call(ref.attention)), operands, sizes, 32, True)
+        peer = None if "kv_length" in extra | options else peers.attention(**options)
+        return Case(name, call(mt.attention), wide(call(ref.attention)), operands, sizes, 32, True, peer)
 
     def holes(rng, shape, dtype):
         return np.where(rng.random(shape) < 0.3, -np.inf, rng.standard_normal(shape))
@@ -294,7 +305,7 @@ def mixtures():
 
     def case(name, function, operands, sizes, tolerance=0):
         reference = partial(function, np)
-        return Case(name, partial(function, mt), reference, tuple(operands), sizes, tolerance, tolerance > 0)
+        return Case(name, partial(function, mt), reference, tuple(operands), sizes, tolerance, tolerance > 0, function)
 
     def whole(shape, dtype, weight=False):
         """Small whole numbers, on which float arithmetic is exact."""
@@ -345,5 +356,5 @@ def mixtures():
 
 FAMILIES = {
     family.__name__: tuple(family())
-    for family in (elementwise, casts, views, gathers, reductions, norms, products, attentions, mixtures)
+    for family in (elementwise, casts, views, gathers, reductions, norms, products, attentions, mixtures, orderings)
 }

@@ -39,12 +39,20 @@ def between(low, high):
 
 @dataclass(frozen=True)
 class Operand:
-    """A name in the shape is a size of the case. A weight is known when the program is built."""
+    """A name in the shape is a size of the case. A weight is known when the program is built.
+
+    Benchmarks draw `typical` values in place of `values`, if there are any, and ordinary ones in place of edges.
+    """
 
     shape: tuple
     dtype: str = "float32"
     values: Callable = ordinary
     weight: bool = False
+    typical: Callable | None = None
+
+    def draw(self, rng, sizes, typical):
+        values = (self.typical or (ordinary if self.values is edges else self.values)) if typical else self.values
+        return np.asarray(values(rng, self.shape_at(sizes), np.dtype(self.dtype)), self.dtype)
 
     def shape_at(self, sizes):
         return tuple(sizes.get(size, size) for size in self.shape)
@@ -56,6 +64,9 @@ class Case:
 
     Each of `sizes` gives a value to every name in the operands' shapes. `tolerance` is in units of the result's
     epsilon, relative to each element; if terms may cancel, relative to the largest element, or to 1 if that is more.
+
+    `peer` is what `benchmarks.ops` races: the plain call, which takes NumPy's or PyTorch's namespace and then that
+    library's arrays. It may fail in a library that lacks the operation. `tests.peers` helps to write one.
     """
 
     name: str
@@ -65,14 +76,12 @@ class Case:
     sizes: tuple[dict, ...] = ({},)
     tolerance: float = 0
     cancels: bool = False
+    peer: Callable | None = None
 
-    def arrays(self, sizes):
+    def arrays(self, sizes, typical=False):
         """The same values on every call; a weight's do not depend on the sizes."""
         seed = zlib.crc32(self.name.encode())
-        return [
-            np.asarray(x.values(np.random.default_rng([seed, n]), x.shape_at(sizes), np.dtype(x.dtype)), x.dtype)
-            for n, x in enumerate(self.operands)
-        ]
+        return [x.draw(np.random.default_rng([seed, n]), sizes, typical) for n, x in enumerate(self.operands)]
 
     def bind(self, weights):
         """The function of the operands that are not weights. `weights` has a place for every operand."""

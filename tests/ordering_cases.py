@@ -1,5 +1,6 @@
 """The op cases of whole rows: cumulative operations, sorting and `top_k`."""
 
+from dataclasses import replace
 from functools import partial
 from itertools import product
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from monotensor.tensors import dispatch
 from monotensor.tensors.backend import Backend
+from tests import peers
 from tests.operands import DTYPES, FLOATS, Case, Operand, between, edges, ordinary
 from tests.references import wide
 
@@ -37,6 +39,46 @@ def order(x, descending=False, k=None):
     """Stable in both directions. Elements are replaced by their ranks, among which every NaN is one."""
     ranks = np.unique(x, return_inverse=True)[1].reshape(x.shape)
     return np.argsort(-ranks if descending else ranks, kind="stable")[..., :k]
+
+
+def plain_scan(axis, combine):
+    name = {"add": "cumsum", "multiply": "cumprod", "maximum": "cummax", "minimum": "cummin"}[combine]
+
+    def torch(xp, x):
+        return (
+            getattr(xp, name)(x, axis, dtype=x.dtype)
+            if name in ("cumsum", "cumprod")
+            else getattr(xp, name)(x, axis)[0]
+        )
+
+    return peers.either(partial(accumulated, axis=axis, combine=combine), torch)
+
+
+def plain_argsort(descending):
+    def numpy(x):
+        return np.argsort(_reversed(x) if descending else x, kind="stable")
+
+    return peers.either(numpy, lambda xp, x: xp.argsort(x, descending=descending, stable=True))
+
+
+def plain_top_k(k, largest=True):
+    """Neither library says which of equal elements it takes, so these agree with us only where there are no ties."""
+
+    def numpy(x):
+        x = _reversed(x) if largest else x
+        best = np.argpartition(x, k - 1)[..., :k]
+        return np.take_along_axis(best, np.argsort(np.take_along_axis(x, best, -1)), -1)
+
+    return peers.either(numpy, lambda xp, x: xp.topk(x, k, largest=largest)[1])
+
+
+def _reversed(x):
+    return -x if x.dtype.kind == "f" else ~x
+
+
+def distinct(rng, shape, dtype):
+    """Rows without ties, where the dtype has enough values."""
+    return rng.permuted(np.broadcast_to(np.arange(shape[-1]), shape), axis=-1).astype(dtype)
 
 
 def rare(rng, shape, dtype):
@@ -70,9 +112,21 @@ SCANS = _grids((37, 531), (0, 5), (5, 0), (1, 1), (3, 16), (900, 3), (2, 65537),
 def _scans():
     def case(combine, dtype, axis, values=ordinary, tolerance=0, sizes=SCANS):
         function, reference = (partial(f, axis=axis, combine=combine) for f in (cumulative, accumulated))
-        name, x = f"cumulative {combine} {dtype} {axis}", Operand(("m", "n"), dtype, values)
+        name, x = (
+            f"cumulative {combine} {dtype} {axis}",
+            Operand(("m", "n"), dtype, values, typical=ordinary if values is rare else None),
+        )
         reference = wide(reference) if tolerance else reference
-        return Case(name, function, reference, (x,), sizes, tolerance, combine == "add" and tolerance > 0)
+        return Case(
+            name,
+            function,
+            reference,
+            (x,),
+            sizes,
+            tolerance,
+            combine == "add" and tolerance > 0,
+            plain_scan(axis, combine),
+        )
 
     for dtype, axis in product(DTYPES, (0, 1)):
         floats = dtype in FLOATS
@@ -97,20 +151,35 @@ def _sorts():
     inputs = [(dtype, edges) for dtype in DTYPES] + [("float32", patterns), ("float64", patterns)]
     for number, (dtype, values) in enumerate(inputs):
         x, label = (Operand(("m", "n"), dtype, values),), f"{dtype} {values.__name__}"
-        yield Case(f"sort {label}", sort, np.sort, x, ROWS)
+        yield Case(f"sort {label}", sort, np.sort, x, ROWS, peer=peers.named("sort"))
         for down in (False, True) if dtype == "float32" else (number % 2 == 1,):
             function, reference = partial(argsort, descending=down), partial(order, descending=down)
-            yield Case(f"argsort {label} {down}", function, reference, x, ROWS)
+            yield Case(f"argsort {label} {down}", function, reference, x, ROWS, peer=plain_argsort(down))
             function, reference = partial(top_k, k=5, largest=not down), partial(order, descending=not down, k=5)
-            yield Case(f"top_k {label} {not down}", function, reference, x, WIDE_ROWS)
-    x = (Operand(("m", "n"), values=rare),)
+            untied, peer = (replace(x[0], typical=distinct),), plain_top_k(5, not down)
+            yield Case(f"top_k {label} {not down}", function, reference, untied, WIDE_ROWS, peer=peer)
+    x = (Operand(("m", "n"), values=rare, typical=distinct),)
     for k, sizes in ((1, WIDE_ROWS), (40, WIDE_ROWS), (700, _grids((2, 9001), (3, 700), (1, 131073)))):
-        yield Case(f"top_k {k}", partial(top_k, k=k), partial(order, descending=True, k=k), x, sizes)
+        yield Case(
+            f"top_k {k}", partial(top_k, k=k), partial(order, descending=True, k=k), x, sizes, peer=plain_top_k(k)
+        )
     yield Case("top_k half", lambda x: top_k(x, x.shape[1] // 2), lambda x: order(x, True, x.shape[1] // 2), x, ROWS)
     yield Case("sort of columns", lambda x: sort(-x.T).T, lambda x: np.sort(-x, 0), x, ROWS[:5])
     yield Case("argsort of a view", lambda x: argsort(x[:, ::-2]), lambda x: order(x[:, ::-2]), x, ROWS[:5])
 
 
+def _whole_vectors():
+    """One row, which the benchmark makes a million long."""
+    x, sizes = (Operand(("n",)),), ({"n": 70001}, {"n": 20})
+    function, reference = (partial(f, axis=0, combine="add") for f in (cumulative, accumulated))
+    yield Case("cumulative of a vector", function, wide(reference), x, sizes, 8, True, plain_scan(0, "add"))
+    yield Case("sort of a vector", sort, np.sort, x, sizes, peer=peers.named("sort"))
+    yield Case("argsort of a vector", argsort, order, x, sizes, peer=plain_argsort(False))
+    function, reference = partial(top_k, k=10), partial(order, descending=True, k=10)
+    yield Case("top_k of a vector", function, reference, x, sizes, peer=plain_top_k(10))
+
+
 def orderings():
     yield from _scans()
     yield from _sorts()
+    yield from _whole_vectors()

@@ -4,6 +4,7 @@ Runs ascend and descend in turn, so two neighbours rise and then fall. A merge e
 needs no test for the end of a run, since what lies beyond one is the greatest keys of the other.
 """
 
+import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
@@ -70,7 +71,7 @@ class Sorter:
         self.store(at, *block.in_order())
 
     def sort(self, copies: tuple[Value, Value], start: Size, stop: Size, span: Size) -> Value:
-        """Sort the blocks from `start` to `stop` of the first copy into runs of `span`. Gives the copy that has them."""
+        """Sort the blocks from `start` to `stop` of the first copy into runs of `span`. Give the copy with those."""
         k, first, last = self.k, self.k.size(start), self.k.size(stop)
         with stepping(k, first, last, self.block) as at:
             block = self._block(copies[0] + at, self.block)
@@ -97,9 +98,9 @@ class Sorter:
             pairs = [
                 (self.load(left.value + at, lanes), self.load(right.value + at, lanes)) for at in range(0, step, lanes)
             ]
-            # Lane by lane, the lesser keys are the least of all: first some from the left, then the rest from the right.
+            # Lane by lane, the lesser keys are the least of all: some from the left, then the rest from the right.
             from_right = [k.bits(precedes(b, a)) << number * lanes for number, (a, b) in enumerate(pairs)]
-            marks = reduce(Value.__or__, from_right) | (1 << step) % (1 << _MASK_BITS)
+            marks = reduce(operator.or_, from_right) | (1 << step) % (1 << _MASK_BITS)
             taken = k.compute("trailing_zeros", marks).convert(k.target.index_dtype)
             left.value, right.value = left.value + taken, right.value - step + taken
             block = Block(k, [least(k, a, b) for a, b in pairs])

@@ -1,4 +1,4 @@
-"""The schedules of `sort`, `argsort` and `top_k`: a task orders a piece of a row, and later launches join the pieces."""
+"""The schedules of `sort`, `argsort` and `top_k`: a task orders a piece of a row, and later launches join those."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
