@@ -7,7 +7,7 @@ from monotensor import nn
 from monotensor.backends.ndarray import NdArray
 from monotensor.io import load, save
 from monotensor.runtime.errors import BackendError, BoundsError, DTypeError, Error, FormatError, ShapeError, TraceError
-from monotensor.tensors import random
+from monotensor.tensors import fft, random
 from monotensor.tensors.backend import Backend, TableBackend
 from monotensor.tensors.contract import BoolTensorOps, FloatTensorOps, IntTensorOps, ModuleOps
 from monotensor.tensors.dtypes import (
@@ -26,6 +26,7 @@ from monotensor.tensors.dtypes import (
     uint64,
 )
 from monotensor.tensors.functions.creation import arange, full, full_like, ones, ones_like, tensor, zeros, zeros_like
+from monotensor.tensors.functions.einsum import einsum
 from monotensor.tensors.functions.elementwise import (
     abs,
     acos,
@@ -94,12 +95,69 @@ from monotensor.tensors.functions.elementwise import (
     trunc,
     where,
 )
+from monotensor.tensors.functions.grids import eye, linspace, meshgrid
 from monotensor.tensors.functions.indexing import take, take_along_axis
+from monotensor.tensors.functions.matrices import (
+    cross,
+    diag,
+    diag_embed,
+    diagonal,
+    dot,
+    kron,
+    outer,
+    tensordot,
+    trace,
+    tril,
+    triu,
+    vecdot,
+)
 from monotensor.tensors.functions.neural import attention, layer_norm, log_softmax, matmul, softmax
+from monotensor.tensors.functions.numerics import (
+    allclose,
+    copysign,
+    exp2,
+    fmod,
+    isclose,
+    lerp,
+    logaddexp,
+    nan_to_num,
+    signbit,
+)
 from monotensor.tensors.functions.padding import pad, roll, tile
+from monotensor.tensors.functions.pieces import (
+    chunk,
+    dynamic_slice,
+    dynamic_update_slice,
+    narrow,
+    unflatten,
+    unfold,
+    unstack,
+)
 from monotensor.tensors.functions.reductions import all, any, argmax, argmin, max, mean, min, prod, std, sum, var
 from monotensor.tensors.functions.running import cummax, cummin, cumprod, cumsum, cumulative_prod, cumulative_sum, diff
-from monotensor.tensors.functions.selecting import one_hot, repeat
+from monotensor.tensors.functions.scattering import (
+    gather,
+    gather_nd,
+    index_add,
+    index_copy,
+    index_select,
+    one_hot,
+    put_along_axis,
+    scatter,
+    scatter_add,
+    scatter_nd,
+    scatter_reduce,
+)
+from monotensor.tensors.functions.searching import bucketize, isin, searchsorted
+from monotensor.tensors.functions.selecting import (
+    argwhere,
+    bincount,
+    masked_scatter,
+    masked_select,
+    nonzero,
+    repeat,
+    unique,
+)
 from monotensor.tensors.functions.shapes import (
     broadcast_to,
     concat,
@@ -115,13 +173,31 @@ from monotensor.tensors.functions.shapes import (
     stack,
     swapaxes,
 )
-from monotensor.tensors.functions.statistics import logsumexp
+from monotensor.tensors.functions.sorting import argsort, median, quantile, sort, topk
+from monotensor.tensors.functions.statistics import count_nonzero, logsumexp, norm
 from monotensor.tensors.selection import available_backends, get_backend, set_backend, use_backend
 from monotensor.tensors.state import Param, State
 from monotensor.tensors.symbolic import Dim
 from monotensor.tensors.tensor import B, D, K, Tensor
 from monotensor.transforms.control_flow import cond, scan, while_loop
 from monotensor.transforms.spec import Spec
+
+# Other names that NumPy and PyTorch have for the same functions. Tensors are immutable, so `empty` holds zeros.
+empty = zeros
+empty_like = zeros_like
+clamp = clip
+bitwise_not = bitwise_invert
+neg = negative
+amax = max
+amin = min
+cat = concat
+concatenate = concat
+unsqueeze = expand_dims
+permute = permute_dims
+unbind = unstack
+repeat_interleave = repeat
+index_fill = index_copy
+vector_norm = norm
 
 if TYPE_CHECKING:
     from monotensor.runtime.session import Session
@@ -177,10 +253,15 @@ __all__ = [
     "acosh",
     "add",
     "all",
+    "allclose",
+    "amax",
+    "amin",
     "any",
     "arange",
     "argmax",
     "argmin",
+    "argsort",
+    "argwhere",
     "asin",
     "asinh",
     "astype",
@@ -189,102 +270,158 @@ __all__ = [
     "atanh",
     "attention",
     "available_backends",
+    "bincount",
     "bitcast",
     "bitwise_and",
     "bitwise_invert",
     "bitwise_left_shift",
+    "bitwise_not",
     "bitwise_or",
     "bitwise_right_shift",
     "bitwise_xor",
     "broadcast_to",
+    "bucketize",
+    "cat",
     "ceil",
+    "chunk",
+    "clamp",
     "clip",
     "concat",
+    "concatenate",
     "cond",
+    "copysign",
     "cos",
     "cosh",
+    "count_nonzero",
+    "cross",
     "cummax",
     "cummin",
     "cumprod",
     "cumsum",
     "cumulative_prod",
     "cumulative_sum",
+    "diag",
+    "diag_embed",
+    "diagonal",
     "diff",
     "divide",
+    "dot",
+    "dynamic_slice",
+    "dynamic_update_slice",
+    "einsum",
+    "empty",
+    "empty_like",
     "equal",
     "erf",
     "exp",
+    "exp2",
     "expand_dims",
     "expm1",
+    "eye",
+    "fft",
     "flatten",
     "flip",
     "float32",
     "float64",
     "floor",
     "floor_divide",
+    "fmod",
     "full",
     "full_like",
+    "gather",
+    "gather_nd",
     "get_backend",
     "greater",
     "greater_equal",
     "hypot",
+    "index_add",
+    "index_copy",
+    "index_fill",
+    "index_select",
     "int8",
     "int16",
     "int32",
     "int64",
+    "isclose",
     "isfinite",
+    "isin",
     "isinf",
     "isnan",
+    "kron",
     "layer_norm",
+    "lerp",
     "less",
     "less_equal",
+    "linspace",
     "load",
     "log",
     "log1p",
     "log2",
     "log10",
     "log_softmax",
+    "logaddexp",
     "logical_and",
     "logical_not",
     "logical_or",
     "logical_xor",
     "logsumexp",
     "masked_fill",
+    "masked_scatter",
+    "masked_select",
     "matmul",
     "matrix_transpose",
     "max",
     "maximum",
     "mean",
+    "median",
+    "meshgrid",
     "min",
     "minimum",
     "moveaxis",
     "multiply",
+    "nan_to_num",
+    "narrow",
+    "neg",
     "negative",
     "nn",
+    "nonzero",
+    "norm",
     "not_equal",
     "one_hot",
     "ones",
     "ones_like",
+    "outer",
     "pad",
+    "permute",
     "permute_dims",
     "pow",
     "prod",
+    "put_along_axis",
+    "quantile",
     "random",
     "reciprocal",
     "remainder",
     "repeat",
+    "repeat_interleave",
     "reshape",
     "roll",
     "round",
     "rsqrt",
     "save",
     "scan",
+    "scatter",
+    "scatter_add",
+    "scatter_nd",
+    "scatter_reduce",
+    "searchsorted",
     "set_backend",
     "sigmoid",
     "sign",
+    "signbit",
     "sin",
     "sinh",
     "softmax",
+    "sort",
     "specialize",
     "split",
     "sqrt",
@@ -300,14 +437,27 @@ __all__ = [
     "tan",
     "tanh",
     "tensor",
+    "tensordot",
     "tile",
+    "topk",
+    "trace",
+    "tril",
+    "triu",
     "trunc",
     "uint8",
     "uint16",
     "uint32",
     "uint64",
+    "unbind",
+    "unflatten",
+    "unfold",
+    "unique",
+    "unsqueeze",
+    "unstack",
     "use_backend",
     "var",
+    "vecdot",
+    "vector_norm",
     "where",
     "while_loop",
     "zeros",

@@ -15,11 +15,25 @@ from numpy.typing import DTypeLike, NDArray
 from monotensor.runtime.errors import DTypeError, ShapeError
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.dispatch import backend_for, backend_for_new, run
-from monotensor.tensors.dtypes import DType, Float, Int, as_dtype, int32, int64, kind_of, limits, uint32, uint64
+from monotensor.tensors.dtypes import (
+    DType,
+    Float,
+    Int,
+    as_dtype,
+    float64,
+    int32,
+    int64,
+    kind_of,
+    limits,
+    uint32,
+    uint64,
+)
 from monotensor.tensors.functions.elementwise import minimum, where
 from monotensor.tensors.functions.operands import (
+    SCALARS,
     Operand,
     ShapeLike,
+    as_axis,
     as_float,
     as_shape,
     as_size,
@@ -28,16 +42,35 @@ from monotensor.tensors.functions.operands import (
     filled,
     is_tensor,
 )
+from monotensor.tensors.functions.searching import searchsorted
+from monotensor.tensors.functions.shapes import moveaxis
+from monotensor.tensors.functions.sorting import argsort, topk
 from monotensor.tensors.guards import require
 from monotensor.tensors.rules import check_stretches
 from monotensor.tensors.selection import BackendLike, get_backend
 from monotensor.tensors.state import State
-from monotensor.tensors.symbolic import Shape, product
+from monotensor.tensors.symbolic import Shape, Size, product
 from monotensor.tensors.tensor import AnyTensor
 
-__all__ = ["bernoulli", "bits", "integers", "normal", "seed", "seeded", "state", "uniform"]
+__all__ = [
+    "bernoulli",
+    "bits",
+    "categorical",
+    "exponential",
+    "gumbel",
+    "integers",
+    "multinomial",
+    "normal",
+    "permutation",
+    "seed",
+    "seeded",
+    "state",
+    "truncated_normal",
+    "uniform",
+]
 
 _WORD = 2**32
+_FARTHEST_TAIL = 6  # in standard deviations; beyond it, erf is too close to 1 to be inverted
 
 
 def seeded(seed: int) -> NDArray[np.uint32]:
@@ -142,6 +175,11 @@ def _parameter(value: Operand, dtype: DType, home: Backend) -> AnyTensor:
     return filled(home, (), value, dtype) if isinstance(value, int | float) else cast(as_tensor(value, home), dtype)
 
 
+def _scaled(values: AnyTensor, mean: Operand, std: Operand, home: Backend) -> AnyTensor:
+    values = values if _is(std, 1) else values * _parameter(std, values.dtype, home)
+    return values if _is(mean, 0) else values + _parameter(mean, values.dtype, home)
+
+
 def normal(
     shape: ShapeLike = (),
     mean: Operand = 0.0,
@@ -153,9 +191,7 @@ def normal(
     sizes, home = _setting("normal", shape, backend, mean, std)
     kind = _float_type("normal", dtype, home)
     radius = (-2 * (1 - _unit(sizes, kind, home)).log()).sqrt()
-    values = radius * (math.pi * _unit(sizes, kind, home)).cos()
-    values = values if _is(std, 1) else values * _parameter(std, kind, home)
-    return values if _is(mean, 0) else values + _parameter(mean, kind, home)
+    return _scaled(radius * (math.pi * _unit(sizes, kind, home)).cos(), mean, std, home)
 
 
 def integers(
@@ -199,3 +235,84 @@ def bernoulli(p: Operand = 0.5, shape: ShapeLike | None = None, backend: Backend
     if isinstance(p, int | float):
         return bits(sizes, home) >> 8 < round(p * 2**24)
     return _unit(sizes, as_dtype("float32"), home) < as_float(as_tensor(p, home))
+
+
+def _inverse_erf(y: AnyTensor) -> AnyTensor:
+    """Winitzki's closed form, which is within 0.2%, and two steps of Halley's method."""
+    log = (-y * y).log1p()
+    middle = 2 / (math.pi * 0.147) + log / 2
+    x = y.sign() * ((middle * middle - log / 0.147).sqrt() - middle).clip(0).sqrt()
+    for _ in range(2):
+        step = (x.erf() - y) * (math.sqrt(math.pi) / 2) * (x * x).exp()
+        x = x - step / (1 + x * step).clip(0.5)
+    return x
+
+
+def truncated_normal(
+    shape: ShapeLike = (),
+    lower: float = -2.0,
+    upper: float = 2.0,
+    mean: Operand = 0.0,
+    std: Operand = 1.0,
+    dtype: DTypeLike | None = None,
+    backend: BackendLike | None = None,
+) -> AnyTensor:
+    """`mean + std * z`, where `z` is normal and lies from `lower` to `upper`. So the bounds count in `std`."""
+    if not (lower < upper and lower <= _FARTHEST_TAIL and upper >= -_FARTHEST_TAIL):
+        raise ShapeError(
+            f"truncated_normal needs lower < upper, and a range that comes within {_FARTHEST_TAIL} of 0; "
+            f"got {lower} and {upper}"
+        )
+    sizes, home = _setting("truncated_normal", shape, backend, mean, std)
+    kind = _float_type("truncated_normal", dtype, home)
+    working = float64 if lower > 1 or upper < -1 else kind  # in a tail, float32 has few values of erf to choose from
+    edge = 1 - float(np.finfo(working).eps)
+    low, high = (min(max(math.erf(bound / math.sqrt(2)), -edge), edge) for bound in (lower, upper))
+    values = _inverse_erf(uniform(sizes, low, high, working, home)) * math.sqrt(2)
+    return _scaled(cast(values, kind).clip(lower, upper), mean, std, home)
+
+
+def exponential(shape: ShapeLike = (), dtype: DTypeLike | None = None, backend: BackendLike | None = None) -> AnyTensor:
+    """Exponentially distributed floats with mean 1. They are finite, and never 0."""
+    unit = uniform(shape, dtype=dtype, backend=backend)
+    return -(-unit.clip(float(np.finfo(unit.dtype).eps) / 4)).log1p()
+
+
+def gumbel(shape: ShapeLike = (), dtype: DTypeLike | None = None, backend: BackendLike | None = None) -> AnyTensor:
+    """Standard Gumbel noise, which is always finite."""
+    return -exponential(shape, dtype, backend).log()
+
+
+def permutation(x: Size | AnyTensor, axis: int = 0, backend: BackendLike | None = None) -> AnyTensor:
+    """The integers below `x` in a random order, or a tensor shuffled along an axis."""
+    if isinstance(x, SCALARS):
+        return argsort(_wide_bits(as_shape("permutation", x), backend_for_new(backend)))
+    values = as_tensor(x)
+    at = as_axis("permutation", axis, values.ndim)
+    return values.take(permutation(values.shape[at], backend=backend_for([values])), at)
+
+
+def categorical(logits: AnyTensor, axis: int = -1, shape: ShapeLike | None = None) -> AnyTensor:
+    """Indices along an axis, drawn with the probabilities `softmax(logits)`. A logit of -inf is never drawn.
+
+    The result has the other axes of `logits`, or a `shape` that those broadcast to.
+    """
+    scores = moveaxis(values := as_float(logits), as_axis("categorical", axis, values.ndim), -1)
+    sizes = scores.shape[:-1] if shape is None else as_shape("categorical", shape)
+    check_stretches("categorical", scores.shape[:-1], sizes)
+    noise = gumbel((*sizes, scores.shape[-1]), scores.dtype, backend_for([scores]))
+    return (scores - scores.max(-1, keepdims=True) + noise).argmax(-1)  # large logits would round the noise away
+
+
+def multinomial(weights: AnyTensor, num_samples: Size, replacement: bool = False) -> AnyTensor:
+    """As in PyTorch: `num_samples` indices along the last axis, drawn in proportion to weights that are not negative.
+
+    Without replacement, indices of weight 0 come only once all the others have been drawn.
+    """
+    values, home = as_float(weights), backend_for([weights])
+    as_axis("multinomial", -1, values.ndim)
+    if not replacement:
+        return topk(values / exponential(values.shape, values.dtype, home), num_samples)[1]
+    totals = values.cumsum(-1)
+    unit = uniform((*values.shape[:-1], num_samples), dtype=values.dtype, backend=home)
+    return searchsorted(totals, (1 - unit) * totals[..., -1:])

@@ -18,12 +18,17 @@ from monotensor.tensors.functions import (
     creation,
     elementwise,
     indexing,
+    matrices,
     neural,
+    numerics,
     padding,
+    pieces,
     reductions,
     running,
+    scattering,
     selecting,
     shapes,
+    sorting,
     statistics,
     updates,
 )
@@ -190,13 +195,24 @@ class Tensor(Handle, Generic[B, D, K]):
     ceil = elementwise.ceil
     round = elementwise.round
     isnan = elementwise.isnan
-    clip = elementwise.clip
+    isinf = elementwise.isinf
+    isfinite = elementwise.isfinite
+    trunc = elementwise.trunc
+    expm1 = elementwise.expm1
+    log2 = elementwise.log2
+    log10 = elementwise.log10
+    tan = elementwise.tan
+    pow = _operator(elementwise.pow)
+    maximum = _operator(elementwise.maximum)
+    minimum = _operator(elementwise.minimum)
+    clip = clamp = elementwise.clip
+    nan_to_num = numerics.nan_to_num
     masked_fill = elementwise.masked_fill
 
     sum = reductions.sum
     prod = reductions.prod
-    max = reductions.max
-    min = reductions.min
+    max = amax = reductions.max
+    min = amin = reductions.min
     any = reductions.any
     all = reductions.all
     mean = reductions.mean
@@ -205,6 +221,12 @@ class Tensor(Handle, Generic[B, D, K]):
     argmax = reductions.argmax
     argmin = reductions.argmin
     logsumexp = statistics.logsumexp
+    norm = statistics.norm
+    count_nonzero = statistics.count_nonzero
+    median = sorting.median
+    sort = sorting.sort
+    argsort = sorting.argsort
+    topk = sorting.topk
     cumsum = running.cumsum
     cumprod = running.cumprod
     cummax = running.cummax
@@ -224,8 +246,33 @@ class Tensor(Handle, Generic[B, D, K]):
     roll = padding.roll
     tile = padding.tile
     repeat_interleave = selecting.repeat
-    take = indexing.take
+    repeat = selecting.repeat_method
+    unbind = pieces.unstack
+    chunk = pieces.chunk
+    narrow = pieces.narrow
+    unflatten = pieces.unflatten
+    expand = pieces.expand
+    unfold = pieces.unfold
+    tril = matrices.tril
+    triu = matrices.triu
+    diagonal = matrices.diagonal
+    trace = matrices.trace
 
+    take = indexing.take
+    gather = scattering.gather
+    scatter = scattering.scatter
+    scatter_add = scattering.scatter_add
+    scatter_reduce = scattering.scatter_reduce
+    index_select = scattering.index_select
+    index_add = scattering.index_add
+    index_copy = scattering.index_copy
+    index_fill = scattering.index_copy
+    nonzero = selecting.nonzero
+    masked_select = selecting.masked_select
+    masked_scatter = selecting.masked_scatter
+
+    matmul = _operator(neural.matmul)
+    dot = _operator(matrices.dot)
     softmax = neural.softmax
     log_softmax = neural.log_softmax
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
+from monotensor.runtime.errors import DTypeError
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.dispatch import run
-from monotensor.tensors.dtypes import Float
+from monotensor.tensors.dtypes import Float, Int
 from monotensor.tensors.functions.elementwise import isfinite, where
-from monotensor.tensors.functions.operands import AxisLike, as_axes, as_float
+from monotensor.tensors.functions.operands import AxisLike, as_axes, as_float, as_tensor
 
 if TYPE_CHECKING:
     from monotensor.tensors.tensor import B, Tensor
@@ -23,3 +26,21 @@ def logsumexp(x: Tensor[B, Any, Any], axis: AxisLike = None, keepdims: bool = Fa
     shift = where(isfinite(peak), peak, 0)
     result = (values - shift).exp().sum(axes, keepdims=True).log() + shift
     return result if keepdims else result.squeeze(axes)
+
+
+def norm(
+    x: Tensor[B, Any, Any], ord: float = 2, axis: AxisLike = None, keepdims: bool = False
+) -> Tensor[B, Any, Float]:
+    """`sum(|x| ** ord) ** (1 / ord)`, so of a matrix the Frobenius norm. `ord` may be 0 or infinite, as in NumPy."""
+    if not isinstance(ord, Real):
+        raise DTypeError(f"norm's ord must be a number, not {ord!r}; the Frobenius norm is ord=2")
+    values = as_float(x)
+    if ord == 0:
+        return count_nonzero(values, axis, keepdims).astype(values.dtype)
+    if math.isinf(ord):
+        return values.abs().max(axis, keepdims) if ord > 0 else values.abs().min(axis, keepdims)
+    return ((values if ord == 2 else values.abs()) ** ord).sum(axis, keepdims) ** (1 / ord)
+
+
+def count_nonzero(x: Tensor[B, Any, Any], axis: AxisLike = None, keepdims: bool = False) -> Tensor[B, Any, Int]:
+    return as_tensor(x).astype(bool).sum(axis, keepdims)
