@@ -79,13 +79,33 @@ def symbolic(settings: Settings) -> Iterator[Row]:
         yield _within_factor(f"{name}, against static", timings["symbolic"], timings["static"], 1.1)
 
 
+def _numpy_softmax(x: np.ndarray) -> np.ndarray:
+    weights = np.exp(x - x.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+_MASKS = {np: np.tri(8, dtype=bool), mt: mt.tensor(np.tri(8, dtype=bool))}
+_LINEAR = mt.nn.Linear(8, 8)
+_WEIGHT, _BIAS = (parameter.value.numpy() for parameter in _LINEAR.parameters().values())
+
 EAGER_OPERATIONS = {
     "x + x": lambda xp, x: x + x,
     "x * 2.0": lambda xp, x: x * 2.0,
     "tanh(x)": lambda xp, x: xp.tanh(x),
     "x @ x": lambda xp, x: x @ x,
     "x.sum(axis=1)": lambda xp, x: x.sum(axis=1),
+    "x.mean(axis=1)": lambda xp, x: x.mean(axis=1),
     "x[1:]": lambda xp, x: x[1:],
+    "x[3]": lambda xp, x: x[3],
+    "x.reshape(4, -1)": lambda xp, x: x.reshape(4, -1),
+    "x.T": lambda xp, x: x.T,
+    "x > 0.5": lambda xp, x: x > 0.5,
+    "where(mask, x, 0.0)": lambda xp, x: xp.where(_MASKS[xp], x, 0.0),
+    "x.astype('float64')": lambda xp, x: x.astype("float64"),
+    "concat([x, x])": lambda xp, x: xp.concat([x, x]),
+    "softmax(x)": lambda xp, x: mt.softmax(x) if xp is mt else _numpy_softmax(x),
+    "Linear(x)": lambda xp, x: _LINEAR(x) if xp is mt else x @ _WEIGHT.T + _BIAS,
+    "State.value": lambda xp, x: _LINEAR.weight.value if xp is mt else _WEIGHT,
 }
 
 

@@ -11,6 +11,7 @@ from monotensor.tensors.functions.elementwise import clip, expm1, maximum, minim
 from monotensor.tensors.functions.neural import softmax
 from monotensor.tensors.functions.operands import as_float, as_tensor
 from monotensor.tensors.guards import require
+from monotensor.tensors.plans import planned
 from monotensor.tensors.tensor import AnyTensor, B, D, Tensor
 
 # The constants that give SELU a fixed point at mean 0 and variance 1.
@@ -27,12 +28,14 @@ def relu6(x: Tensor[B, D]) -> Tensor[B, D]:
     return clip(x, 0, 6)
 
 
+@planned
 def leaky_relu(x: Tensor[B, D], negative_slope: float = 0.01) -> Tensor[B, D]:
     """`x` where it is positive, and `negative_slope * x` elsewhere."""
     x = as_float(x)
     return where(x > 0, x, x * negative_slope) if negative_slope else relu(x)
 
 
+@planned
 def prelu(x: Tensor[B, D], weight: Tensor[B, Any]) -> Tensor[B, D]:
     """`leaky_relu` whose slope is a tensor: one value, or one for each channel along axis 1."""
     x, slope = as_float(x), as_tensor(weight)
@@ -49,11 +52,13 @@ def _exponential(x: AnyTensor, scale: float, rate: float) -> AnyTensor:
     return where(positive, x, expm1(below if rate == 1 else below * rate) * scale)
 
 
+@planned
 def elu(x: Tensor[B, D], alpha: float = 1.0) -> Tensor[B, D]:
     """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
     return _exponential(x, alpha, 1)
 
 
+@planned
 def celu(x: Tensor[B, D], alpha: float = 1.0) -> Tensor[B, D]:
     """`x` where it is positive, and `alpha * (exp(x / alpha) - 1)` elsewhere."""
     if alpha == 0:
@@ -61,6 +66,7 @@ def celu(x: Tensor[B, D], alpha: float = 1.0) -> Tensor[B, D]:
     return _exponential(x, alpha, 1 / alpha)
 
 
+@planned
 def selu(x: Tensor[B, D]) -> Tensor[B, D]:
     """`elu` scaled so that it keeps the mean at 0 and the variance at 1."""
     return elu(x, _SELU_ALPHA) * _SELU_SCALE
@@ -71,6 +77,7 @@ def _gated(x: Tensor[B, D], gate: Tensor[B, D]) -> Tensor[B, D]:
     return maximum(x, -1e4) * gate
 
 
+@planned
 def gelu(x: Tensor[B, D], approximate: Literal["none", "tanh"] = "none") -> Tensor[B, D]:
     """`x` times the normal distribution function at `x`, or the approximation of that by `tanh`."""
     check_choice("gelu's approximate", approximate, ("none", "tanh"))
@@ -81,11 +88,13 @@ def gelu(x: Tensor[B, D], approximate: Literal["none", "tanh"] = "none") -> Tens
     return _gated(x, sigmoid(x * (scale + scale * 0.044715 * (x * x))))
 
 
+@planned
 def silu(x: Tensor[B, D]) -> Tensor[B, D]:
     """`x * sigmoid(x)`."""
     return _gated(x, sigmoid(x))
 
 
+@planned
 def mish(x: Tensor[B, D]) -> Tensor[B, D]:
     """`x * tanh(softplus(x))`."""
     e = minimum(as_float(x), 20).exp()  # from there on the gate is 1, even in float64
@@ -98,6 +107,7 @@ def softplus_excess(x: Tensor[B, D]) -> Tensor[B, D]:
     return (-x.abs()).exp().log1p()
 
 
+@planned
 def softplus(x: Tensor[B, D], beta: float = 1.0, threshold: float = 20.0) -> Tensor[B, D]:
     """`log(1 + exp(beta * x)) / beta`, or `x` itself where `beta * x` is above the threshold."""
     if beta == 0:
@@ -108,12 +118,14 @@ def softplus(x: Tensor[B, D], beta: float = 1.0, threshold: float = 20.0) -> Ten
     return where(scaled > threshold, x, smooth if beta == 1 else smooth / beta)
 
 
+@planned
 def logsigmoid(x: Tensor[B, D]) -> Tensor[B, D]:
     """`log(sigmoid(x))`."""
     x = as_float(x)
     return minimum(x, 0) - softplus_excess(x)
 
 
+@planned
 def softsign(x: Tensor[B, D]) -> Tensor[B, D]:
     """`x / (1 + abs(x))`."""
     finite = clip(as_float(x), -1e18, 1e18)  # from there on the result is ±1, even in float64
@@ -127,11 +139,13 @@ def hardtanh(x: Tensor[B, D], min_val: float = -1.0, max_val: float = 1.0) -> Te
     return clip(x, min_val, max_val)
 
 
+@planned
 def hardsigmoid(x: Tensor[B, D], alpha: float = 1 / 6, beta: float = 0.5) -> Tensor[B, D]:
     """`alpha * x + beta`, limited to the range from 0 to 1."""
     return clip(as_float(x) * alpha + beta, 0, 1)
 
 
+@planned
 def hardswish(x: Tensor[B, D]) -> Tensor[B, D]:
     """`x * hardsigmoid(x)`."""
     return _gated(x, hardsigmoid(x))
@@ -167,6 +181,7 @@ def softmin(x: Tensor[B, D], axis: int = -1) -> Tensor[B, D]:
     return softmax(-as_float(x), axis)
 
 
+@planned
 def glu(x: Tensor[B, D], axis: int = -1) -> Tensor[B, D]:
     """The first half of an axis times the sigmoid of its second half."""
     values, gate = as_float(x).split(2, axis)

@@ -16,6 +16,7 @@ from monotensor.tensors.functions.operands import as_sizes, as_tensor, promoted
 from monotensor.tensors.guards import require
 from monotensor.tensors.module import Module
 from monotensor.tensors.ops import AnyOp
+from monotensor.tensors.plans import planned
 from monotensor.tensors.symbolic import Shape, Size
 from monotensor.tensors.tensor import AnyTensor, B, D, Tensor
 from monotensor.tensors.windows import Ints, Widths
@@ -53,6 +54,7 @@ def _filtered(
     return batched(name, x, weight.ndim - 2, apply)
 
 
+@planned
 def conv(
     rank: int,
     x: Tensor[B, D],
@@ -71,6 +73,7 @@ def conv(
     return _filtered(name, Backend.conv, x, weight, bias, groups, stride=stride, padding=widths, dilation=dilation)
 
 
+@planned
 def conv_transpose(
     rank: int,
     x: Tensor[B, D],

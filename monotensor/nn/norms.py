@@ -12,6 +12,7 @@ from monotensor.tensors.functions.creation import ones, zeros
 from monotensor.tensors.functions.operands import ShapeLike, as_float, as_shape, as_tensor
 from monotensor.tensors.guards import require
 from monotensor.tensors.module import Module
+from monotensor.tensors.plans import planned
 from monotensor.tensors.state import Param, State
 from monotensor.tensors.symbolic import Size, product
 from monotensor.tensors.tensor import AnyTensor, B, D, Tensor
@@ -37,9 +38,22 @@ def _by_running(
     """One multiplication and one addition by channel, which the compiler folds into a convolution before it."""
     if mean is None or var is None:
         raise DTypeError(f"{name} needs running_mean and running_var, unless it is told to use the input's statistics")
+    var, mean = (running.value if isinstance(running, State) else running for running in (var, mean))
+    return _rescaled(name, x, mean, var, weight, bias, eps)
 
-    def read(which: str, values: State | AnyTensor) -> AnyTensor:
-        return by_channel(f"{name}'s {which}", values.value if isinstance(values, State) else as_tensor(values), x)
+
+@planned
+def _rescaled(
+    name: str,
+    x: AnyTensor,
+    mean: AnyTensor,
+    var: AnyTensor,
+    weight: AnyTensor | None,
+    bias: AnyTensor | None,
+    eps: float,
+) -> AnyTensor:
+    def read(which: str, values: AnyTensor) -> AnyTensor:
+        return by_channel(f"{name}'s {which}", as_tensor(values), x)
 
     scale = (1 if weight is None else read("weight", weight)) / (read("running_var", var) + eps).sqrt()
     shift = (0 if bias is None else read("bias", bias)) - read("running_mean", mean) * scale
@@ -110,6 +124,7 @@ def _check_groups(name: str, groups: int, channels: Size) -> None:
         raise ShapeError(f"{name} needs a number of groups that divides the {channels} channels, not {groups}")
 
 
+@planned
 def group_norm(
     x: Tensor[B, D],
     num_groups: int,
@@ -125,6 +140,7 @@ def group_norm(
     return _affine("group_norm", normal.reshape(x.shape), weight, bias)
 
 
+@planned
 def rms_norm(
     x: Tensor[B, D], normalized_shape: ShapeLike, weight: Tensor[B, Any] | None = None, eps: float | None = None
 ) -> Tensor[B, D]:

@@ -13,6 +13,7 @@ from monotensor.tensors.functions.elementwise import maximum, minimum, where
 from monotensor.tensors.functions.operands import as_float, as_tensor
 from monotensor.tensors.guards import require
 from monotensor.tensors.module import Module
+from monotensor.tensors.plans import planned
 from monotensor.tensors.symbolic import product
 from monotensor.tensors.tensor import AnyTensor, B, D, Tensor
 from monotensor.tensors.windows import Ints, padded, unfolded
@@ -74,6 +75,7 @@ def first_place(best: AnyTensor, windows: AnyTensor, indices: AnyTensor) -> AnyT
     return where(found, indices, _NOWHERE).min(within)
 
 
+@planned
 def max_pool(
     rank: int,
     x: Tensor[B, D],
@@ -93,6 +95,7 @@ def max_pool(
     return best, first_place(best, windows.of(x, 0), windows.of(places(x, windows.axes), _NOWHERE))
 
 
+@planned
 def avg_pool(
     rank: int,
     x: Tensor[B, D],

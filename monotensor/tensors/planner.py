@@ -2,15 +2,17 @@
 
 from collections.abc import Callable
 from functools import lru_cache, partial
+from operator import itemgetter
 from pathlib import Path
 from types import CodeType
 from typing import Any, NoReturn, final
 
 from monotensor.runtime.errors import TraceError
-from monotensor.tensors.backend import Backend, TableBackend
+from monotensor.tensors.backend import Backend, Spelling, TableBackend
+from monotensor.tensors.control import SCAN
 from monotensor.tensors.dispatch import Handle
-from monotensor.tensors.graph import INPUT, Graph, Node
-from monotensor.tensors.ops import AnyOp, View
+from monotensor.tensors.graph import INPUT, PROJECT, Graph, Node
+from monotensor.tensors.ops import AnyOp, Elementwise
 from monotensor.tensors.tensor import AnyTensor, Tensor
 from monotensor.tensors.tracer import Tracer
 
@@ -19,7 +21,7 @@ _FILE = str(Path(__file__).with_name("<plan>"))  # in the package, so that an er
 
 @final
 class _Planner(Tracer):
-    """Records only what the table spells, and refuses any value that is not an argument."""
+    """Expands the operations that the table leaves to their definitions, and refuses to touch any `State`."""
 
     base: TableBackend
 
@@ -37,8 +39,8 @@ class _Planner(Tracer):
         return type(value)(map(self.stand_in, value)) if isinstance(value, tuple | list) else value
 
     def apply(self, op: AnyOp, *operands: AnyTensor, **attributes: Any) -> AnyTensor:
-        if self.base.spelling(op, *operands, **attributes) is None:
-            return self.refuse() if op.definition is None else op.definition(self, *operands, **attributes)
+        if op.definition is not None and self.base.spelling(op, *operands, **attributes) is None:
+            return op.definition(self, *operands, **attributes)
         if op in (Backend.reshape, Backend.broadcast_to) and attributes["shape"] == operands[0].shape:
             return operands[0]
         if op is Backend.permute and attributes["axes"] == tuple(range(operands[0].ndim)):
@@ -48,7 +50,7 @@ class _Planner(Tracer):
     def refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TraceError("this call cannot be planned")
 
-    from_numpy = adopt = read = write = call_module = refuse
+    adopt = read = write = call_module = refuse
 
 
 def make_plan(
@@ -65,33 +67,47 @@ def make_plan(
             if not all(isinstance(x, Tensor) for x in results):
                 return None
             graph = Graph(tuple(planner.arguments), tuple(planner.lift(x).native for x in results))
+        return partial(backend.call, _function(backend, graph, type(result) if several else None, tensors=True))
     except TraceError:
         return None
-    scope: dict[str, Any] = {"wrap": backend.wrap, "gathered": type(result)}
-    exec(_compiled(_source(backend, graph, scope, several)), scope)
-    return partial(backend.call, scope["plan"])
 
 
-def _source(backend: TableBackend, graph: Graph, scope: dict[str, Any], several: bool) -> str:
-    """The text of the function `plan`. What it names is added to `scope`."""
+def _spelling(backend: TableBackend, node: Node) -> Spelling:
+    attributes = dict(node.attributes)
+    if node.op is PROJECT:
+        return itemgetter(attributes["index"])
+    if node.op is SCAN and attributes["length"]:
+        attributes["step"] = _function(backend, attributes.pop("bodies")[0], tuple, tensors=False)
+    spelling = None if "bodies" in attributes else backend.spelling(node.op, *node.operands, **attributes)
+    if spelling is None:  # a constant, too: its values came from somewhere other than the arguments
+        raise TraceError(f"{node.op} cannot be planned")
+    return spelling
+
+
+def _function(backend: TableBackend, graph: Graph, sequence: type | None, tensors: bool) -> Spelling:
+    """A graph as a function of arrays. It gives tensors or arrays: a `sequence` of them, or else just one."""
+    scope: dict[str, Any] = {"wrap": backend.wrap, "sequence": sequence}
     names = {node: f"v{number}" for number, node in enumerate(graph.nodes)}
     lines = [f"def plan({', '.join(names[node] for node in graph.inputs)}):"]
     for node, name in names.items():
         if node.op is INPUT:
             continue
-        spelling = scope[f"f{name}"] = backend.spelling(node.op, *node.operands, **node.attributes)
-        assert spelling is not None
-        private = node not in graph.outputs and not any(isinstance(user.op, View) for user in graph.users[node])
-        if private and not node.operands and not node.shape:  # a number, which is made once
+        spelling, users = _spelling(backend, node), graph.users[node]
+        private = node not in graph.outputs and all(isinstance(user.op, Elementwise) for user in users)
+        if private and node.op is Backend.full and not node.shape:  # a number is made once
             scope[name] = backend.wrap(backend.call(spelling)).native
             continue
-        value = f"f{name}({', '.join(names[operand] for operand in node.operands)})"
-        # For rank 0 a table may give a scalar, which `wrap` turns into the array that the next function expects.
-        lines.append(f"{name} = {value}" if node.shape or not graph.users[node] else f"{name} = wrap({value}).native")
+        scope[f"f{name}"] = spelling
+        lines.append(f"{name} = f{name}({', '.join(names[operand] for operand in node.operands)})")
+        if not node.shape and node.op is not SCAN and (users or not tensors):
+            lines.append(f"{name} = wrap({name}).native")  # for rank 0, a table may give a scalar instead of an array
         spent = {x: None for x in node.operands if x.operands and graph.users[x][-1] is node and x not in graph.outputs}
         lines += [f"del {names[operand]}" for operand in spent]
-    results = "".join(f"wrap({names[node]})" + "," * several for node in graph.outputs)
-    return "\n    ".join([*lines, f"return gathered([{results}])" if several else f"return {results}"])
+    results = ", ".join(f"wrap({names[node]})" if tensors else names[node] for node in graph.outputs)
+    lines.append(f"return sequence([{results}])" if sequence else f"return {results}")
+    exec(_compiled("\n    ".join(lines)), scope)
+    plan: Spelling = scope["plan"]
+    return plan
 
 
 @lru_cache(maxsize=1024)

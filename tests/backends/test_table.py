@@ -9,6 +9,7 @@ import pytest
 import monotensor as mt
 from monotensor import nn
 from monotensor.backends.ndarray import random
+from monotensor.tensors.ops import OPS
 from tests import references as ref
 from tests.paths import assert_matches
 
@@ -27,7 +28,7 @@ def spoilt(array):
 
 
 def assert_follows_definition(name, *arrays, **attributes):
-    op = getattr(mt.Backend, name)
+    op = OPS[name]
     wide = [mt.tensor(x.astype(np.float64) if x.dtype.kind == "f" else x, backend=BACKEND) for x in arrays]
     assert BACKEND.spelling(op, *wide, **attributes) is None, "float64 is the oracle"
     want = op.definition(BACKEND, *wide, **attributes).numpy().astype(np.float32)
@@ -41,7 +42,7 @@ def assert_follows_definition(name, *arrays, **attributes):
 
 
 def test_every_overridden_definition_is_tested_here():
-    composed = {name for name in BACKEND.table if getattr(mt.Backend, name).definition}
+    composed = {name for name in BACKEND.table if OPS[name].definition}
     assert composed == {"softmax", "layer_norm", "attention", "conv", "pool", "argmax", "argmin"}
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import monotensor as mt
+from monotensor import nn
 from monotensor.tensors.plans import PATIENCE, planned
 from tests.cases import FAMILIES
 
@@ -45,6 +46,33 @@ def test_a_plan_replaces_the_function_and_takes_new_values():
         x = mt.tensor([value])
         a, b = function(x, [x + 1, x + 2], scale=3)
         assert (a.tolist(), b.tolist()) == ([6 * value + 3], value + 2)
+    assert len(calls) == PATIENCE + 1
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_planned_layers(dtype):
+    with mt.use_backend(mt.NdArray(float=dtype)):
+        image, sequence, lengths = mt.random.normal((2, 4, 9, 8)), mt.random.normal((5, 2, 4)), mt.tensor([5, 3])
+        layers = nn.Sequential(
+            *(nn.Conv2d(4, 8, 3, padding=1), nn.BatchNorm2d(8), nn.GELU(), nn.MaxPool2d(2), nn.GroupNorm(2, 8)),
+            *(nn.ConvTranspose2d(8, 8, 3, 2, groups=8), nn.AvgPool2d(3, 1, 1), nn.AdaptiveAvgPool2d(4), nn.SiLU()),
+        ).eval()
+        assert contents(layers(image)) == contents(repeated(layers, image))
+        for layer in (nn.RNN(4, 3), nn.RNN(4, 3, nonlinearity="relu"), nn.GRU(4, 3), nn.LSTM(4, 3, bidirectional=True)):
+            for given in ((sequence,), (sequence, None, lengths), (sequence[:0],)):
+                assert contents(layer(*given)[0]) == contents(repeated(layer, *given)[0])
+
+
+def test_a_planned_scan_of_numbers():
+    calls = []
+
+    @planned
+    def running_sums(x, scale):
+        calls.append(None)
+        return mt.scan(lambda total, item: (total + item * scale, total), x[0] * 0, x, reverse=True)
+
+    for _ in range(REPEATS):
+        assert [y.tolist() for y in running_sums(mt.arange(4), mt.tensor(2))] == [12, [12, 10, 6, 0]]
     assert len(calls) == PATIENCE + 1
 
 

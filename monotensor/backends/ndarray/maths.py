@@ -51,7 +51,7 @@ _TERMS = 18
 _ERF_END = 4.0  # from here on erf rounds to 1
 _TAIL_END = 14.5  # from here on gelu(-x) rounds to 0
 _SQUARINGS = 6  # the 64th root of the normal tail is nearly flat, so a polynomial follows it in relative terms
-_POLYNOMIAL = (reads("float32"), writes("float32"), f"UniTuple(float64, {_TERMS})")
+_POLYNOMIAL = (reads("float32"), writes("float32"), reads("float64"))
 
 
 def _erf_over_x(u: float) -> float:
@@ -60,12 +60,12 @@ def _erf_over_x(u: float) -> float:
 
 
 @loop(*_POLYNOMIAL)
-def _erf32(values: Array, out: Array, coefficients: tuple[float, ...]) -> None:
+def _erf32(values: Array, out: Array, coefficients: Array) -> None:
     for i in range(out.size):
         x = np.float64(values[i])
         u, ratio = x * x * (2 / _ERF_END**2) - 1, 0.0
-        for coefficient in coefficients:
-            ratio = ratio * u + coefficient
+        for term in range(_TERMS):
+            ratio = ratio * u + coefficients[term]
         out[i] = math.copysign(1, x) if abs(x) >= _ERF_END else x * ratio
 
 
@@ -74,13 +74,13 @@ def _root_of_tail(u: float) -> float:
 
 
 @loop(*_POLYNOMIAL)
-def _gelu32(values: Array, out: Array, coefficients: tuple[float, ...]) -> None:
+def _gelu32(values: Array, out: Array, coefficients: Array) -> None:
     for i in range(out.size):
         x = np.float64(values[i])
         distance = _TAIL_END if abs(x) > _TAIL_END else abs(x)
         u, tail = distance * (2 / _TAIL_END) - 1, 0.0
-        for coefficient in coefficients:
-            tail = tail * u + coefficient
+        for term in range(_TERMS):
+            tail = tail * u + coefficients[term]
         for _ in range(_SQUARINGS):
             tail *= tail
         out[i] = -distance * tail if x < 0 else x * (1 - tail)
@@ -100,10 +100,10 @@ def _gelu64(values: Array, out: Array) -> None:
 
 
 @cache
-def _interpolated(function: Callable[[float], float]) -> tuple[float, ...]:
+def _interpolated(function: Callable[[float], float]) -> Array:
     """The coefficients of a polynomial that follows a function on [-1, 1], highest first."""
     points = np.cos(np.pi * (np.arange(_TERMS) + 0.5) / _TERMS)
-    return tuple(np.linalg.solve(np.vander(points), [function(u) for u in points]).tolist())
+    return np.linalg.solve(np.vander(points), [function(u) for u in points])
 
 
 def _by_loops(single: Loop, followed: Callable[[float], float], double: Loop) -> Spelling:

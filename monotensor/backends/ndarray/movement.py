@@ -82,6 +82,16 @@ def dynamic_update_slice(x: Array, update: Array, *starts: Array, axes: Axes) ->
     return result
 
 
+def scan(*operands: Array, step: Spelling, carries: int, xs: int, length: int, reverse: bool) -> list[Array]:
+    """The loop of a plan, whose `step` is a function of arrays too."""
+    carried, sequences, fixed = operands[:carries], operands[carries : carries + xs], operands[carries + xs :]
+    rows: list[Any] = [None] * length
+    for at in range(length)[:: -1 if reverse else 1]:
+        results = step(*carried, *[x[at, ...] for x in sequences], *fixed)
+        carried, rows[at] = results[:carries], results[carries:]
+    return [*carried, *map(np.array, zip(*rows, strict=True))]
+
+
 def padded_shape(x: Typed, widths: Widths) -> Axes:
     return tuple(before + size + after for size, (before, after) in zip(x.shape, widths, strict=True))
 

@@ -10,6 +10,7 @@ from monotensor.backends.ndarray.loops import Array, Axes
 from monotensor.tensors.backend import Spelling, Tailored, Typed
 
 _SHORT_SUM = 16  # terms, which may be added one after another, as they are within a block of a pairwise sum
+_FEW_ROWS, _LARGE_MATRIX = 64, 1 << 14  # within these, a product saves more than transposing its result costs
 _LONG_ROW = 256  # from here on, selecting the best few before sorting repays its extra passes
 
 
@@ -35,12 +36,21 @@ def total(x: Typed, axes: Axes) -> Spelling:
     return pairwise
 
 
+def _turned_product(a: Array, b: Array) -> Any:
+    """BLAS multiplies a few rows by a transposed matrix, as a linear layer does, twice as fast the other way round."""
+    return np.ascontiguousarray((b.T @ a.T).T) if b.flags.f_contiguous else a @ b
+
+
 @Tailored
 def matmul(a: Typed, b: Typed) -> Spelling:
-    if len(b.shape) > 2 or len(a.shape) == 2:
+    if len(b.shape) > 2:
         return np.matmul
-    rows, shape = (math.prod(a.shape[:-1]), a.shape[-1]), (*a.shape[:-1], b.shape[1])
-    return lambda a, b: (a.reshape(rows) @ b).reshape(shape)  # one large product instead of many small ones
+    rows, (depth, columns) = math.prod(a.shape[:-1]), b.shape
+    product: Spelling = _turned_product if 1 < rows <= _FEW_ROWS and depth * columns >= _LARGE_MATRIX else np.matmul
+    if len(a.shape) == 2:
+        return product
+    shape = (*a.shape[:-1], columns)
+    return lambda a, b: product(a.reshape(rows, depth), b).reshape(shape)  # one large product, not many small ones
 
 
 def argsort(x: Array, descending: bool) -> Any:
