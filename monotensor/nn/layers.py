@@ -1,13 +1,15 @@
-"""The layers that hold parameters, and a chain of layers."""
+"""The plainest layers that hold parameters: an affine map, a table and a norm."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from monotensor.nn import init
+from monotensor.runtime.errors import BoundsError, ShapeError
 from monotensor.tensors.dtypes import Int
 from monotensor.tensors.functions.creation import ones, zeros
 from monotensor.tensors.functions.indexing import take
 from monotensor.tensors.functions.neural import layer_norm
+from monotensor.tensors.functions.operands import as_tensor
 from monotensor.tensors.module import Module
 from monotensor.tensors.plans import planned
 from monotensor.tensors.state import Param
@@ -38,15 +40,35 @@ class Linear(Module):
         return linear(x, self.weight.value, _value(self.bias))
 
 
-class Embedding(Module):
-    """A table of vectors, looked up by index. The result has one more axis than the indices."""
+def _padding_row(padding_idx: int | None, rows: int) -> int | None:
+    if padding_idx is not None and not -rows <= padding_idx < rows:
+        raise BoundsError(f"padding_idx must be a row of the table, which has {rows}, not {padding_idx}")
+    return None if padding_idx is None else padding_idx % rows
 
-    def __init__(self, num_embeddings: int, embedding_dim: int) -> None:
+
+def embedding(indices: Tensor[B, Any, Int], weight: Tensor[B, Any], padding_idx: int | None = None) -> Tensor[B, Any]:
+    """The rows of `weight` at the indices. The row `padding_idx` is looked up as any other is."""
+    table = as_tensor(weight)
+    if table.ndim != 2:
+        raise ShapeError(f"embedding takes the indices and then a table with two axes, not one of shape {table.shape}")
+    if padding_idx is not None:
+        _padding_row(padding_idx, int(table.shape[0]))
+    return take(table, indices, axis=0)
+
+
+class Embedding(Module):
+    """A table of vectors, looked up by index. The row `padding_idx` starts as zeros."""
+
+    def __init__(self, num_embeddings: int, embedding_dim: int, padding_idx: int | None = None) -> None:
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
+        self.padding_idx = _padding_row(padding_idx, num_embeddings)
         self.weight = init.normal((num_embeddings, embedding_dim))
+        if self.padding_idx is not None:
+            self.weight.value = self.weight.value.at[self.padding_idx].set(0)
+            self.weight.untrained = True
 
     def forward(self, indices: Tensor[B, Any, Int]) -> Tensor[B, Any]:
-        return take(self.weight.value, indices, axis=0)
+        return embedding(indices, self.weight.value, self.padding_idx)
 
 
 class LayerNorm(Module):
@@ -65,26 +87,3 @@ class LayerNorm(Module):
 
     def forward(self, x: Tensor[B, D]) -> Tensor[B, D]:
         return layer_norm(x, self.normalized_shape, _value(self.weight), _value(self.bias), self.eps)
-
-
-class Sequential(Module):
-    """Applies layers or functions in turn. Their parameters are keyed by position: `0.weight`."""
-
-    def __init__(self, *layers: Callable[[Any], Any]) -> None:
-        self._length = len(layers)
-        for position, layer in enumerate(layers):
-            setattr(self, str(position), layer)
-
-    def __len__(self) -> int:
-        return self._length
-
-    def __iter__(self) -> Iterator[Any]:
-        return (getattr(self, str(position)) for position in range(self._length))
-
-    def __getitem__(self, position: int) -> Any:
-        return list(self)[position]
-
-    def forward(self, x: Any) -> Any:
-        for layer in self:
-            x = layer(x)
-        return x

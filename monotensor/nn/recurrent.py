@@ -1,22 +1,23 @@
 """RNN, GRU and LSTM, and their cells. A layer multiplies all its inputs at once, and scans only the recurrence."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, TypeAlias
 
 from monotensor.nn import init
 from monotensor.nn.activations import relu
-from monotensor.nn.checks import check_choice, check_fraction, check_positive, check_shape
+from monotensor.nn.checks import check_choice, check_fraction, check_positive, check_shape, checked_below
 from monotensor.nn.dropout import dropout
 from monotensor.nn.layers import linear
 from monotensor.runtime.errors import DTypeError, ShapeError
-from monotensor.tensors.dtypes import Int, kind_of
+from monotensor.tensors.dtypes import Int
 from monotensor.tensors.functions.creation import arange, zeros
 from monotensor.tensors.functions.elementwise import sigmoid, tanh, where
 from monotensor.tensors.functions.operands import as_tensor
 from monotensor.tensors.functions.shapes import concat, stack
 from monotensor.tensors.guards import require
 from monotensor.tensors.module import Module
+from monotensor.tensors.plans import planned
 from monotensor.tensors.symbolic import Shape
 from monotensor.tensors.tensor import AnyTensor, B, D, Tensor
 from monotensor.transforms.control_flow import scan
@@ -36,6 +37,7 @@ class _Weights:
     bias_ih: AnyTensor | None = None
     bias_hh: AnyTensor | None = None
     weight_hr: AnyTensor | None = None
+    nonlinearity: str = "tanh"  # of an RNN
 
 
 class _Recurrence(Module):
@@ -87,7 +89,8 @@ class _Recurrence(Module):
         """The part of the gates that does not depend on the state."""
         return linear(x, w.weight_ih, None if w.bias_ih is None or w.bias_hh is None else w.bias_ih + w.bias_hh)
 
-    def _step(self, drive: AnyTensor, carry: _Carry, w: _Weights) -> _Carry:
+    @staticmethod
+    def _step(drive: AnyTensor, carry: _Carry, w: _Weights) -> _Carry:
         raise NotImplementedError
 
 
@@ -95,8 +98,12 @@ class _Elman(_Recurrence):
     _GATES = 1
     nonlinearity: str
 
-    def _step(self, drive: AnyTensor, carry: _Carry, w: _Weights) -> _Carry:
-        return [_NONLINEARITIES[self.nonlinearity](linear(carry[0], w.weight_hh, drive))]
+    def _weights(self, suffix: str) -> _Weights:
+        return replace(super()._weights(suffix), nonlinearity=self.nonlinearity)
+
+    @staticmethod
+    def _step(drive: AnyTensor, carry: _Carry, w: _Weights) -> _Carry:
+        return [_NONLINEARITIES[w.nonlinearity](linear(carry[0], w.weight_hh, drive))]
 
 
 class _Gated(_Recurrence):
@@ -105,7 +112,8 @@ class _Gated(_Recurrence):
     def _drive(self, x: AnyTensor, w: _Weights) -> AnyTensor:
         return linear(x, w.weight_ih, w.bias_ih)  # the reset gate scales part of `bias_hh`, so that stays in the step
 
-    def _step(self, drive: AnyTensor, carry: _Carry, w: _Weights) -> _Carry:
+    @staticmethod
+    def _step(drive: AnyTensor, carry: _Carry, w: _Weights) -> _Carry:
         (h,) = carry
         (xr, xz, xn), (hr, hz, hn) = drive.split(3, -1), linear(h, w.weight_hh, w.bias_hh).split(3, -1)
         candidate = tanh(xn + sigmoid(xr + hr) * hn)
@@ -115,7 +123,8 @@ class _Gated(_Recurrence):
 class _LongShort(_Recurrence):
     _GATES, _CARRIED = 4, ("h", "c")
 
-    def _step(self, drive: AnyTensor, carry: _Carry, w: _Weights) -> _Carry:
+    @staticmethod
+    def _step(drive: AnyTensor, carry: _Carry, w: _Weights) -> _Carry:
         admit, keep, candidate, emit = linear(carry[0], w.weight_hh, drive).split(4, -1)
         c = sigmoid(keep) * carry[1] + sigmoid(admit) * tanh(candidate)
         h = sigmoid(emit) * tanh(c)
@@ -165,7 +174,7 @@ class _Stack(_Recurrence):
         x = self._checked(x, *(("batch", "time") if self.batch_first else ("time", "batch")))
         swapped = self.batch_first and x.ndim == 3
         x = x.swapaxes(0, 1) if swapped else x
-        valid = None if lengths is None else self._valid(as_tensor(lengths), x)
+        valid = None if lengths is None else self._valid(as_tensor(lengths, x.backend), x)
         first: _Carry = []
         last: list[_Carry] = []
         for layer in range(self.num_layers):
@@ -175,7 +184,8 @@ class _Stack(_Recurrence):
                 w = self._weights(f"_l{layer}{direction}")
                 drive = self._drive(x, w)
                 first = first or self._first(hx, (self.num_layers * len(self._directions), *x.shape[1:-1]), drive)
-                carry, output = self._sweep(drive, [part[len(last)] for part in first], w, valid, bool(direction))
+                start = [part[len(last)] for part in first]
+                *carry, output = self._sweep(drive, start, valid, bool(direction), **vars(w))
                 last.append(carry)
                 outputs.append(output)
             x = concat(outputs, -1) if self.bidirectional else outputs[0]
@@ -183,21 +193,25 @@ class _Stack(_Recurrence):
 
     def _valid(self, lengths: AnyTensor, x: AnyTensor) -> AnyTensor:
         """For each step of each sequence, whether it comes before the padding."""
-        if kind_of(lengths.dtype) is not Int:
-            raise DTypeError(f"the lengths of {type(self).__name__} must be integers, not {lengths.dtype}")
-        check_shape(f"the lengths of {type(self).__name__}", lengths, x.shape[1:-1])
+        what = f"the lengths of {type(self).__name__}"
+        check_shape(what, lengths, x.shape[1:-1])
+        lengths = checked_below(what, lengths, x.shape[0] + 1)
         return arange(x.shape[0], backend=x.backend).reshape(x.shape[0], *[1] * (x.ndim - 1)) < lengths[..., None]
 
-    def _sweep(
-        self, drive: AnyTensor, first: _Carry, w: _Weights, valid: AnyTensor | None, reverse: bool
-    ) -> tuple[_Carry, AnyTensor]:
+    @classmethod
+    @planned
+    def _sweep(cls, drive: AnyTensor, first: _Carry, valid: AnyTensor | None, reverse: bool, **weights: Any) -> _Carry:
+        """The last carry, followed by the output of every step."""
+        w = _Weights(**weights)
+
         def step(carry: _Carry, now: tuple[AnyTensor, AnyTensor | None]) -> tuple[_Carry, AnyTensor]:
-            new, live = self._step(now[0], carry, w), now[1]
+            new, live = cls._step(now[0], carry, w), now[1]
             if live is None:
                 return new, new[0]
             return [where(live, a, b) for a, b in zip(new, carry, strict=True)], where(live, new[0], 0)
 
-        return scan(step, first, (drive, valid), reverse=reverse)
+        last, output = scan(step, first, (drive, valid), reverse=reverse)
+        return [*last, output]
 
 
 class RNNCell(_Elman, _Cell):

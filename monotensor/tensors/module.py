@@ -1,6 +1,9 @@
 """`Module`: an object whose attributes hold `State` and other modules."""
 
+import reprlib
 from collections.abc import Callable, Iterator
+from itertools import groupby
+from textwrap import indent
 from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar, overload
 
 from monotensor.tensors.dispatch import TRANSFORM
@@ -25,6 +28,14 @@ if TYPE_CHECKING:
         def __get__(self, module: object, owner: object, /) -> Callable[..., Any]: ...
 
 
+def _children(value: object) -> Iterator[tuple[str, object]]:
+    if isinstance(value, Module | dict):
+        children: Any = (vars(value) if isinstance(value, Module) else value).items()
+    else:
+        children = enumerate(value) if isinstance(value, list | tuple) else ()
+    return ((str(name), child) for name, child in children)
+
+
 def members(root: object) -> Iterator[tuple[str, "Module | State"]]:
     """Each module and `State` reached through attributes, lists, tuples and dicts, under each of its dotted paths."""
 
@@ -33,16 +44,50 @@ def members(root: object) -> Iterator[tuple[str, "Module | State"]]:
             return
         if isinstance(value, Module | State):
             yield ".".join(path), value
-        if isinstance(value, Module):
-            children: Any = vars(value).items()
-        elif isinstance(value, dict):
-            children = value.items()
-        else:
-            children = enumerate(value) if isinstance(value, list | tuple) else ()
-        for name, child in children:
-            yield from walk((*path, str(name)), child, (*parents, id(value)))
+        for name, child in _children(value):
+            yield from walk((*path, name), child, (*parents, id(value)))
 
     return walk((), root, ())
+
+
+def _describe(value: object, parents: tuple[int, ...]) -> str:
+    """A module or a collection of modules as a tree: plain values on its first line, and then a line for each part."""
+    if id(value) in parents:
+        return "..."
+    if parents and type(value).__repr__ is not Module.__repr__ and not isinstance(value, list | tuple | dict):
+        return repr(value)
+    plain: list[str] = []
+    parts: list[tuple[str, str]] = []
+    for name, child in _children(value):
+        if child is None or (isinstance(value, Module) and name.startswith("_") and not any(members(child))):
+            continue
+        if any(members(child)):
+            parts.append((name, _describe(child, (*parents, id(value)))))
+        elif name.isdigit():
+            parts.append((name, _brief(child)))
+        else:
+            plain.append(f"{name}={_brief(child)}")
+    parameters = {member for _, member in members(value) if isinstance(member, Param)}
+    count = sum(int(parameter.stored.size) for parameter in parameters)
+    head = type(value).__name__ + f"({', '.join(plain)})" * (isinstance(value, Module) or bool(plain))
+    lines = [head + f"  # {count:,} parameter{'s' * (count != 1)}" * bool(parameters)]
+    # Numbered neighbours that read the same, as the layers of a stack do, are shown once.
+    for _, group in groupby(parts, lambda part: part[1] if part[0].isdigit() else part):
+        (first, text), *rest = group
+        if not text.startswith("Param(") or not _is_layer(value):
+            lines.append(indent(f"{first}-{rest[-1][0]}, each: {text}" if rest else f"{first}: {text}", "  "))
+    return "\n".join(lines)
+
+
+def _is_layer(value: object) -> bool:
+    """Whether it is one of our own layers, whose options tell the shapes of its parameters."""
+    return type(value).__module__.startswith("monotensor.nn.")
+
+
+def _brief(value: Any) -> str:
+    if hasattr(value, "shape") and getattr(value, "ndim", 0):
+        return f"{value.dtype}{list(value.shape)}"
+    return value.__name__ if callable(value) and hasattr(value, "__name__") else reprlib.repr(value)
 
 
 class Module:
@@ -98,3 +143,6 @@ class Module:
 
     def eval(self) -> Self:
         return self.train(False)
+
+    def __repr__(self) -> str:
+        return _describe(self, ())
