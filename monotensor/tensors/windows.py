@@ -33,7 +33,7 @@ def positions(
             f"{name}: a window of {size} with dilation {dilation} does not fit an axis of {length} "
             f"padded by {padding}; use a larger input or more padding"
         )
-    return room // step + 1
+    return maximum(room // step + 1, 0)  # the compiler divides by sizes, and does not see the guard
 
 
 def unfold(op: AnyOp, x: AnyTensor, *, axis: int, size: int, step: int, dilation: int) -> Type:
@@ -99,7 +99,7 @@ def plain_conv(
 
 def _spread_sizes(x: AnyTensor, weight: AnyTensor, stride: Ints, padding: Widths, dilation: Ints) -> list[Size]:
     spatial = zip(x.shape[2:], weight.shape[2:], stride, dilation, padding, strict=True)
-    return [(n - 1) * step + gap * (size - 1) + 1 - before - after for n, size, step, gap, (before, after) in spatial]
+    return [maximum((n - 1) * step + gap * (k - 1) + 1 - sum(cut), 0) for n, k, step, gap, cut in spatial]
 
 
 def conv_transpose(
