@@ -26,6 +26,8 @@ from monotensor.tensors.dtypes import (
     uint64,
 )
 from monotensor.tensors.functions.creation import arange, full, full_like, ones, ones_like, tensor, zeros, zeros_like
+from monotensor.tensors.functions.creation import zeros as empty
+from monotensor.tensors.functions.creation import zeros_like as empty_like
 from monotensor.tensors.functions.einsum import einsum
 from monotensor.tensors.functions.elementwise import (
     abs,
@@ -95,6 +97,9 @@ from monotensor.tensors.functions.elementwise import (
     trunc,
     where,
 )
+from monotensor.tensors.functions.elementwise import bitwise_invert as bitwise_not
+from monotensor.tensors.functions.elementwise import clip as clamp
+from monotensor.tensors.functions.elementwise import negative as neg
 from monotensor.tensors.functions.grids import eye, linspace, meshgrid
 from monotensor.tensors.functions.indexing import take, take_along_axis
 from monotensor.tensors.functions.matrices import (
@@ -122,6 +127,7 @@ from monotensor.tensors.functions.numerics import (
     logaddexp,
     nan_to_num,
     signbit,
+    stop_gradient,
 )
 from monotensor.tensors.functions.padding import pad, roll, tile
 from monotensor.tensors.functions.pieces import (
@@ -133,7 +139,10 @@ from monotensor.tensors.functions.pieces import (
     unfold,
     unstack,
 )
+from monotensor.tensors.functions.pieces import unstack as unbind
 from monotensor.tensors.functions.reductions import all, any, argmax, argmin, max, mean, min, prod, std, sum, var
+from monotensor.tensors.functions.reductions import max as amax
+from monotensor.tensors.functions.reductions import min as amin
 from monotensor.tensors.functions.running import cummax, cummin, cumprod, cumsum, cumulative_prod, cumulative_sum, diff
 from monotensor.tensors.functions.scattering import (
     gather,
@@ -148,6 +157,7 @@ from monotensor.tensors.functions.scattering import (
     scatter_nd,
     scatter_reduce,
 )
+from monotensor.tensors.functions.scattering import index_copy as index_fill
 from monotensor.tensors.functions.searching import bucketize, isin, searchsorted
 from monotensor.tensors.functions.selecting import (
     argwhere,
@@ -158,6 +168,7 @@ from monotensor.tensors.functions.selecting import (
     repeat,
     unique,
 )
+from monotensor.tensors.functions.selecting import repeat as repeat_interleave
 from monotensor.tensors.functions.shapes import (
     broadcast_to,
     concat,
@@ -173,31 +184,19 @@ from monotensor.tensors.functions.shapes import (
     stack,
     swapaxes,
 )
+from monotensor.tensors.functions.shapes import concat as cat
+from monotensor.tensors.functions.shapes import concat as concatenate
+from monotensor.tensors.functions.shapes import expand_dims as unsqueeze
+from monotensor.tensors.functions.shapes import permute_dims as permute
 from monotensor.tensors.functions.sorting import argsort, median, quantile, sort, topk
 from monotensor.tensors.functions.statistics import count_nonzero, logsumexp, norm
+from monotensor.tensors.functions.statistics import norm as vector_norm
 from monotensor.tensors.selection import available_backends, get_backend, set_backend, use_backend
 from monotensor.tensors.state import Param, State
 from monotensor.tensors.symbolic import Dim
 from monotensor.tensors.tensor import B, D, K, Tensor
 from monotensor.transforms.control_flow import cond, scan, while_loop
 from monotensor.transforms.spec import Spec
-
-# Other names that NumPy and PyTorch have for the same functions. Tensors are immutable, so `empty` holds zeros.
-empty = zeros
-empty_like = zeros_like
-clamp = clip
-bitwise_not = bitwise_invert
-neg = negative
-amax = max
-amin = min
-cat = concat
-concatenate = concat
-unsqueeze = expand_dims
-permute = permute_dims
-unbind = unstack
-repeat_interleave = repeat
-index_fill = index_copy
-vector_norm = norm
 
 if TYPE_CHECKING:
     from monotensor.runtime.session import Session
@@ -429,6 +428,7 @@ __all__ = [
     "squeeze",
     "stack",
     "std",
+    "stop_gradient",
     "subtract",
     "sum",
     "swapaxes",

@@ -213,6 +213,41 @@ def take(call: Call) -> Facts:
     return _gathered(replace(x, rank=rank), -1, [call[1].facts])
 
 
+def running(call: Call, *, least: Kind = "Bool") -> Facts:
+    """Along an axis, or along the flattened tensor."""
+    x = replace(call[0].facts, rank=1) if call["axis"].is_none else along_axis(call)
+    return replace(x, kind=_promoted([x.kind, least]))
+
+
+def ranked(call: Call, *, change: int = 0, rank: Rank = None, gives: Kind = None) -> Facts:
+    """The first operand with `change` more axes, or with a fixed rank."""
+    x = call[0].facts
+    if isinstance(x.rank, int) and x.rank + change < 0:
+        raise Mismatch(f"Too many axes for a tensor of rank {x.rank}")
+    return Facts(x.backend, _plus(x.rank, change) if rank is None else rank, gives or x.kind)
+
+
+def pair(call: Call, *, rank: Rank = None, gives: Kind = None) -> Facts:
+    """Two operands that broadcast, followed by options."""
+    result = _combined([call[0].facts, call[1].facts])
+    return Facts(result.backend, result.rank if rank is None else rank, gives or result.kind)
+
+
+def one_hot(call: Call) -> Facts:
+    _allowed(call[0].facts.kind, ("Int",), "Indices")
+    return replace(ranked(call, change=1), kind=call.dtype("Float"))
+
+
+def tile(call: Call) -> Facts:
+    x, counts = call[0].facts, call.sizes("repetitions")
+    return replace(x, rank=None if counts is None else _broadcast([x.rank, len(counts)]))
+
+
+def unflatten(call: Call) -> Facts:
+    x, sizes = along_axis(call), call.sizes("sizes")
+    return replace(x, rank=None if sizes is None else _plus(x.rank, len(sizes) - 1))
+
+
 def convert(call: Call) -> Facts:
     x = call[0].facts
     return replace(x, kind=call.dtype(x.kind))
@@ -270,6 +305,24 @@ _TABLE: dict[str, Rule] = {
     "tensor": tensor,
     "full zeros ones": filled,
     "arange": arange,
+    "eye": lambda call: Facts(None, 2, call.dtype("Float")),
+    "logaddexp copysign lerp": partial(elementwise, gives="Float"),
+    "fmod": partial(elementwise, takes=NUMBER),
+    "isclose": partial(pair, gives="Bool"),
+    "allclose": partial(pair, rank=0, gives="Bool"),
+    "cross kron": pair,
+    "outer": partial(pair, rank=2),
+    "logsumexp norm median": partial(reduction, gives="Float"),
+    "count_nonzero": partial(reduction, gives="Int"),
+    "cumsum cumprod": partial(running, least="Int"),
+    "cummax cummin repeat": running,
+    "diagonal": partial(ranked, change=-1),
+    "unfold diag_embed": partial(ranked, change=1),
+    "masked_select": partial(ranked, rank=1),
+    "argwhere": partial(ranked, rank=2, gives="Int"),
+    "one_hot": one_hot,
+    "tile": tile,
+    "unflatten": unflatten,
 }
 FUNCTIONS = {name: rule for names, rule in _TABLE.items() for name in names.split()}
 
@@ -283,6 +336,7 @@ _ALIASES = {
     "__eq__": "equal", "__ne__": "not_equal", "__lt__": "less", "__le__": "less_equal", "__gt__": "greater",
     "__ge__": "greater_equal", "__neg__": "negative", "__abs__": "abs", "__invert__": "bitwise_invert",
     "unsqueeze": "expand_dims", "permute": "permute_dims", "transpose": "permute_dims",
+    "amax": "max", "amin": "min", "clamp": "clip", "expand": "reshape", "repeat_interleave": "repeat",
 }  # fmt: skip
 METHODS: dict[str, Rule] = {
     **FUNCTIONS,

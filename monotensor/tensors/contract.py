@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from monotensor.tensors import rules, windows
@@ -77,6 +78,10 @@ class TensorOps(ABC):
     sort = Op(rules.like_first)  # ascending; it may put -0 and 0 in any order
     argsort = Op(rules.argsort)
     top_k = Op(rules.top_k)  # the first `k` of `argsort(descending=largest)`
+
+    @composed(rules.like_first)
+    def stop_gradient(self, x: AnyTensor) -> AnyTensor:
+        return x
 
     @composed(rules.reduction(needs_elements=True, result=int64))
     def argmax(self: Any, x: AnyTensor, *, axes: Axes) -> AnyTensor:
@@ -178,16 +183,30 @@ class ModuleOps(TensorOps):
         self: Any, q: AnyTensor, k: AnyTensor, v: AnyTensor, bias: AnyTensor, length: AnyTensor, *, causal: bool
     ) -> AnyTensor:
         """softmax(q kᵀ + bias) v over the first `length` keys. A bias of -inf hides its key whatever the score."""
-        queries, keys = q.shape[-2], k.shape[-2]
-        # Indexing checks 0 <= length <= keys: a negative length is sent past the end, not counted from it.
-        length = self.iota(size=keys + 1)[length.masked_fill(length < 0, keys + 1)][..., None, None]
-        key = self.iota(size=keys)
-        hidden = (bias == -math.inf) | (key >= length)
-        if causal and not same(queries, 1):
-            hidden = hidden | (key > self.iota(size=queries)[:, None] + (length - queries))
-        scores = (q @ k.mT + bias).masked_fill(hidden, -math.inf)
-        peak = self.peak(scores, axes=(scores.ndim - 1,))
-        weights = (scores - peak.masked_fill(peak == -math.inf, 0)).exp()
-        total = weights.sum(-1, keepdims=True)
-        mixed: AnyTensor = weights @ v.masked_fill(key[:, None] >= length, 0) / total
-        return mixed.masked_fill(total == 0, 0)
+        return plain_attention(self, q, k, v, bias, length, causal, lambda weights: weights)
+
+
+def plain_attention(
+    backend: Any,
+    q: AnyTensor,
+    k: AnyTensor,
+    v: AnyTensor,
+    bias: AnyTensor,
+    length: AnyTensor,
+    causal: bool,
+    drop: Callable[[AnyTensor], AnyTensor],
+) -> AnyTensor:
+    """The definition of `attention`. `drop` may scale each weight once their total is known, as dropout does."""
+    queries, keys = q.shape[-2], k.shape[-2]
+    # Indexing checks 0 <= length <= keys: a negative length is sent past the end, not counted from it.
+    length = backend.iota(size=keys + 1)[length.masked_fill(length < 0, keys + 1)][..., None, None]
+    key = backend.iota(size=keys)
+    hidden = (bias == -math.inf) | (key >= length)
+    if causal and not same(queries, 1):
+        hidden = hidden | (key > backend.iota(size=queries)[:, None] + (length - queries))
+    scores = (q @ k.mT + bias).masked_fill(hidden, -math.inf)
+    peak = backend.peak(scores, axes=(scores.ndim - 1,))
+    weights = (scores - peak.masked_fill(peak == -math.inf, 0)).exp()
+    total = weights.sum(-1, keepdims=True)
+    mixed: AnyTensor = drop(weights) @ v.masked_fill(key[:, None] >= length, 0) / total
+    return mixed.masked_fill(total == 0, 0)

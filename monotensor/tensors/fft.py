@@ -35,7 +35,7 @@ _LARGEST_PRIME = 400  # about where one product costs what Bluestein's two padde
 
 def _roots(turns: NDArray[np.int64], n: int) -> NDArray[np.complex128]:
     """exp(2πi turns / n). Reducing the integers first keeps every angle accurate."""
-    return np.exp(2j * np.pi / n * (turns % n))
+    return np.asarray(np.exp(2j * np.pi / n * (turns % n)))
 
 
 @lru_cache(maxsize=64)

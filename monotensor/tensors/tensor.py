@@ -206,6 +206,7 @@ class Tensor(Handle, Generic[B, D, K]):
     maximum = _operator(elementwise.maximum)
     minimum = _operator(elementwise.minimum)
     clip = clamp = elementwise.clip
+    detach = numerics.stop_gradient
     nan_to_num = numerics.nan_to_num
     masked_fill = elementwise.masked_fill
 

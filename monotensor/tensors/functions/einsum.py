@@ -14,6 +14,7 @@ from monotensor.tensors.dtypes import bool_, int64
 from monotensor.tensors.functions.matrices import diagonal
 from monotensor.tensors.functions.operands import Operand, cast, promoted
 from monotensor.tensors.guards import require
+from monotensor.tensors.plans import planned
 from monotensor.tensors.symbolic import Size, product, resolve, same
 
 if TYPE_CHECKING:
@@ -75,7 +76,7 @@ def _sizes(equation: str, terms: Sequence[_Term]) -> dict[str, Size]:
 def _simplified(term: _Term, sizes: dict[str, Size]) -> _Term:
     """The term with each label once, and without the axes that only broadcast."""
     tensor, labels = term
-    for label in [label for label in dict.fromkeys(labels) for _ in range(labels.count(label) - 1)]:
+    for label in (Counter(labels) - Counter(dict.fromkeys(labels, 1))).elements():
         pair = [at for at, other in enumerate(labels) if other == label][:2]
         tensor = diagonal(tensor, 0, *pair)
         labels = [other for at, other in enumerate(labels) if at not in pair] + [label]
@@ -123,6 +124,7 @@ def _cheapest(terms: Sequence[_Term], output: Sequence[str], sizes: dict[str, Si
     return min(combinations(range(len(terms)), 2), key=cost) if len(terms) > 2 else (0, 1)
 
 
+@planned
 def einsum(equation: str, *operands: Operand) -> AnyTensor:
     """Products summed over the labels that the result lacks, as in NumPy: `einsum("bij,bjk->bik", a, b)`."""
     if not isinstance(equation, str) or not operands:

@@ -12,6 +12,7 @@ from monotensor.tensors.dtypes import Int, as_dtype, float64, kind_of
 from monotensor.tensors.functions.elementwise import where
 from monotensor.tensors.functions.matrices import offsets
 from monotensor.tensors.functions.operands import Operand, as_shape, as_size, as_tensor, cast, filled
+from monotensor.tensors.plans import planned
 from monotensor.tensors.selection import BackendLike
 from monotensor.tensors.symbolic import Size, maximum
 
@@ -52,6 +53,7 @@ def linspace(
     return cast(values.floor() if kind_of(wanted) is Int else values, wanted)
 
 
+@planned
 def meshgrid(*vectors: Tensor[B, Any, K], indexing: Literal["xy", "ij"] = "xy") -> tuple[Tensor[B, Any, K], ...]:
     """Each vector spread over the grid that all span. "xy" swaps the first two axes; PyTorch's default is "ij"."""
     if indexing not in ("xy", "ij"):

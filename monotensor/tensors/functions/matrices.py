@@ -13,6 +13,7 @@ from monotensor.tensors.functions.operands import AxisLike, Operand, as_axes, as
 from monotensor.tensors.functions.padding import along, pad_axis, window
 from monotensor.tensors.functions.shapes import stack
 from monotensor.tensors.guards import require
+from monotensor.tensors.plans import planned
 from monotensor.tensors.symbolic import Size, maximum, minimum, product, resolve
 
 if TYPE_CHECKING:
@@ -30,16 +31,19 @@ def _offsets_of(name: str, x: AnyTensor) -> AnyTensor:
     return offsets(backend_for([x]), *x.shape[-2:])
 
 
+@planned
 def tril(x: Tensor[B, D, K], k: Size = 0) -> Tensor[B, D, K]:
     """Each matrix with zeros above its diagonal `k`."""
     return where(_offsets_of("tril", x := as_tensor(x)) <= as_size("tril", k), x, False)
 
 
+@planned
 def triu(x: Tensor[B, D, K], k: Size = 0) -> Tensor[B, D, K]:
     """Each matrix with zeros below its diagonal `k`."""
     return where(_offsets_of("triu", x := as_tensor(x)) >= as_size("triu", k), x, False)
 
 
+@planned
 def diagonal(x: Tensor[B, Any, K], offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor[B, Any, K]:
     """The elements whose index on `axis2` is `offset` more than on `axis1`, as a new last axis."""
     x, offset = as_tensor(x), int(as_size("diagonal", offset))
@@ -53,11 +57,13 @@ def diagonal(x: Tensor[B, Any, K], offset: int = 0, axis1: int = 0, axis2: int =
     return x[..., places + down, places + across]
 
 
+@planned
 def trace(x: Tensor[B, Any, Any], offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor[B, Any, Any]:
     """The sum of `diagonal`."""
     return diagonal(x, offset, axis1, axis2).sum(-1)
 
 
+@planned
 def diag_embed(x: Tensor[B, Any, K], offset: int = 0) -> Tensor[B, Any, K]:
     """Square matrices of zeros, each with one row of `x` as a diagonal."""
     x, offset = as_tensor(x), int(as_size("diag_embed", offset))
@@ -72,12 +78,14 @@ def diag(x: Tensor[B, Any, K], k: int = 0) -> Tensor[B, Any, K]:
     return diag_embed(x, k) if x.ndim == 1 else diagonal(x, k)
 
 
+@planned
 def outer(a: Operand, b: Operand) -> AnyTensor:
     """The matrix of every element of `a` times every element of `b`."""
     left, right = promoted((a, b))
     return left.reshape(left.size, 1) * right.reshape(right.size)
 
 
+@planned
 def kron(a: Operand, b: Operand) -> AnyTensor:
     """The Kronecker product: a block of `b` for each element of `a`, and scaled by it."""
     left, right = promoted((a, b))
@@ -98,12 +106,14 @@ def _vectors(name: str, a: Operand, b: Operand, axis: int) -> tuple[AnyTensor, A
     return left, right, at
 
 
+@planned
 def vecdot(a: Operand, b: Operand, axis: int = -1) -> AnyTensor:
     """The dot products of the vectors along an axis. The other axes broadcast."""
     left, right, at = _vectors("vecdot", a, b, axis)
     return (left * right).sum(at)
 
 
+@planned
 def cross(a: Operand, b: Operand, axis: int = -1) -> AnyTensor:
     """The cross products of the vectors along an axis of size 3. The other axes broadcast."""
     left, right, at = _vectors("cross", a, b, axis)
@@ -113,6 +123,7 @@ def cross(a: Operand, b: Operand, axis: int = -1) -> AnyTensor:
     return stack([u[i - 2] * v[i - 1] - u[i - 1] * v[i - 2] for i in range(3)], at)
 
 
+@planned
 def tensordot(a: Operand, b: Operand, axes: int | Sequence[AxisLike] = 2) -> AnyTensor:
     """Products summed over the last `axes` axes of `a` and the first of `b`, or over a pair of lists of axes."""
     left, right = promoted((a, b))
@@ -133,6 +144,7 @@ def tensordot(a: Operand, b: Operand, axes: int | Sequence[AxisLike] = 2) -> Any
     return run(Backend.matmul, left, right).reshape([*m, *n])
 
 
+@planned
 def dot(a: Operand, b: Operand) -> AnyTensor:
     """As in NumPy: products summed over the last axis of `a` and the last but one of `b`, or its only one."""
     left, right = promoted((a, b))

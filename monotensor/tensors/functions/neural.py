@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from monotensor.runtime.errors import DTypeError, ShapeError
 from monotensor.tensors.backend import Backend
+from monotensor.tensors.contract import plain_attention
 from monotensor.tensors.dispatch import backend_for, run
 from monotensor.tensors.dtypes import Bool, Float, Int, int64, kind_of
 from monotensor.tensors.functions.elementwise import rsqrt, where
@@ -82,12 +83,14 @@ def attention(
     causal: bool = False,
     kv_length: Operand | None = None,
     scale: float | None = None,
+    dropout: float = 0.0,
 ) -> Tensor[B, D, Float]:
     """`softmax(scale * q @ k.mT) @ v` over the keys that each query may see. A query that sees none gives zeros.
 
     `mask` broadcasts to `(..., queries, keys)`: `True` attends, and a float is added to the score. Only the first
     `kv_length` keys are read; it broadcasts to the leading axes. `causal` aligns the last query with the last valid
-    key. `scale` is `1 / sqrt(width)` by default.
+    key. `scale` is `1 / sqrt(width)` by default. `dropout` is the share of the weights that `mt.random` zeroes, in
+    any mode; unless it is 0, the scores are held in memory.
     """
     queries, keys, values = promoted((q, k, v), floats=True)
     if min(queries.ndim, keys.ndim, values.ndim) < 2:
@@ -104,4 +107,13 @@ def attention(
     if scale is None and isinstance(width, int):
         scale = max(width, 1) ** -0.5
     scaled = queries * (rsqrt(filled(backend, (), width, dtype)) if scale is None else scale)
-    return run(Backend.attention, scaled, keys, values, cast(bias, dtype), length, causal=bool(causal))
+    operands = scaled, keys, values, cast(bias, dtype), length
+    if dropout == 0:
+        return run(Backend.attention, *operands, causal=bool(causal))
+    if not 0 < dropout <= 1:
+        raise ShapeError(f"attention's dropout is a probability from 0 to 1, not {dropout}")
+    from monotensor.tensors.random import bernoulli  # which needs `Tensor`, whose methods these functions are
+
+    shape = (*Backend.attention.infer(*operands, causal=bool(causal)).shape[:-1], keys.shape[-2])
+    kept, gain = bernoulli(1 - dropout, shape, backend), 1 / (1 - dropout) if dropout < 1 else 0
+    return plain_attention(backend, *operands, bool(causal), lambda weights: where(kept, weights * gain, 0))

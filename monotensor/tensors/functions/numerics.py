@@ -6,14 +6,23 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from monotensor.tensors.backend import Backend
+from monotensor.tensors.dispatch import run
 from monotensor.tensors.dtypes import Bool, Float, as_dtype, kind_of
 from monotensor.tensors.functions.elementwise import isfinite, maximum, where
 from monotensor.tensors.functions.operands import Operand, as_float, as_tensor, promoted
+from monotensor.tensors.plans import planned
 
 if TYPE_CHECKING:
     from monotensor.tensors.tensor import AnyTensor, B, D, K, Tensor
 
 
+def stop_gradient(x: Tensor[B, D, K]) -> Tensor[B, D, K]:
+    """The same values, marked as a constant for differentiation."""
+    return run(Backend.stop_gradient, as_tensor(x))
+
+
+@planned
 def logaddexp(a: Operand, b: Operand) -> AnyTensor:
     """`log(exp(a) + exp(b))`, without overflow."""
     x, y = promoted((a, b), floats=True)
@@ -21,17 +30,20 @@ def logaddexp(a: Operand, b: Operand) -> AnyTensor:
     return maximum(x, y) + (-gap.abs()).exp().log1p()
 
 
+@planned
 def signbit(x: Tensor[B, D, Any]) -> Tensor[B, D, Bool]:
     """Whether the sign is set, as it is in -0."""
     values = as_float(x)
     return values.bitcast(as_dtype(f"int{8 * values.dtype.itemsize}")) < 0
 
 
+@planned
 def copysign(magnitude: Operand, sign: Operand) -> AnyTensor:
     x, y = promoted((magnitude, sign), floats=True)
     return where(signbit(y), -x.abs(), x.abs())
 
 
+@planned
 def fmod(a: Operand, b: Operand) -> AnyTensor:
     """The remainder that has the sign of `a`, as in C and Rust. That of `%` has the sign of `b`."""
     x, y = promoted((a, b))
@@ -41,16 +53,19 @@ def fmod(a: Operand, b: Operand) -> AnyTensor:
     return where((floored != 0) & ((x < 0) != (y < 0)), floored - y, floored)
 
 
+@planned
 def exp2(x: Tensor[B, D, Any]) -> Tensor[B, D, Float]:
     return 2 ** as_float(x)
 
 
+@planned
 def lerp(start: Operand, end: Operand, weight: Operand) -> AnyTensor:
     """`start + weight * (end - start)`, exact at both ends."""
     a, b, share = promoted((start, end, weight), floats=True)
     return where(share < 0.5, a + share * (b - a), b - (1 - share) * (b - a))
 
 
+@planned
 def nan_to_num(
     x: Tensor[B, D, K], nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> Tensor[B, D, K]:
@@ -62,6 +77,7 @@ def nan_to_num(
     return where(x.isnan(), nan, where(x == -np.inf, -limit if neginf is None else neginf, high))
 
 
+@planned
 def isclose(a: Operand, b: Operand, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> AnyTensor:
     """Whether `|a - b| <= atol + rtol * |b|`. An infinity is close only to itself."""
     x, y = promoted((a, b))
@@ -71,6 +87,7 @@ def isclose(a: Operand, b: Operand, rtol: float = 1e-5, atol: float = 1e-8, equa
     return close | (x.isnan() & y.isnan()) if equal_nan else close
 
 
+@planned
 def allclose(a: Operand, b: Operand, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> AnyTensor:
     """Whether `isclose` holds everywhere, as a tensor of rank 0."""
     return isclose(a, b, rtol, atol, equal_nan).all()

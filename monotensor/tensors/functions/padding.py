@@ -24,6 +24,7 @@ from monotensor.tensors.functions.operands import (
 )
 from monotensor.tensors.functions.shapes import concat
 from monotensor.tensors.guards import require
+from monotensor.tensors.plans import planned
 from monotensor.tensors.symbolic import Size, maximum, resolve, same
 from monotensor.tensors.windows import Widths
 
@@ -42,8 +43,8 @@ def along(x: AnyTensor, axis: int, item: Any) -> AnyTensor:
 
 def window(x: AnyTensor, axis: int, start: Size, length: Size, step: int = 1) -> AnyTensor:
     """A slice that the caller knows to fit, so that its length stays a simple expression."""
-    starts, steps, shape = [0] * x.ndim, [1] * x.ndim, list(x.shape)
-    starts[axis], steps[axis], shape[axis] = start, step, length  # type: ignore[call-overload]
+    starts, steps, shape = list[Size]([0] * x.ndim), [1] * x.ndim, list(x.shape)
+    starts[axis], steps[axis], shape[axis] = start, step, length
     return run(Backend.strided_slice, x, starts=tuple(starts), steps=tuple(steps), shape=tuple(shape))
 
 
@@ -97,6 +98,7 @@ def _extended(x: AnyTensor, axis: int, before: Size, after: Size, mode: str) -> 
     return concat([part for part in (parts[0], x, parts[1]) if not same(part.shape[axis], 0)], axis)
 
 
+@planned
 def pad(
     x: Tensor[B, D, K],
     pad_width: Size | Sequence[Size | Sequence[Size]],
@@ -116,6 +118,7 @@ def pad(
     return x
 
 
+@planned
 def tile(x: Tensor[B, Any, K], *repetitions: ShapeLike) -> Tensor[B, Any, K]:
     """The whole tensor repeated along its last axes: PyTorch's `x.repeat`. Further counts add leading axes."""
     x, counts = as_tensor(x), as_shape("tile", repetitions)
@@ -131,6 +134,7 @@ def repeat_evenly(x: AnyTensor, count: Size, axis: int) -> AnyTensor:
     return x.unsqueeze(axis + 1).broadcast_to((*before, size, count, *after)).reshape(*before, size * count, *after)
 
 
+@planned
 def roll(x: Tensor[B, D, K], shift: ShapeLike, axis: AxisLike = None) -> Tensor[B, D, K]:
     """The elements moved along some axes, or along the flattened tensor. Those that leave one end enter the other."""
     x = as_tensor(x)

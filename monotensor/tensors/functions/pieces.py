@@ -26,6 +26,7 @@ from monotensor.tensors.functions.operands import (
 from monotensor.tensors.functions.padding import along, window
 from monotensor.tensors.functions.updates import as_values
 from monotensor.tensors.guards import require
+from monotensor.tensors.plans import planned
 from monotensor.tensors.symbolic import Size, ceil_div, minimum, product, resolve, same
 
 if TYPE_CHECKING:
@@ -38,12 +39,14 @@ def _positive(name: str, what: str, value: Any) -> int:
     return number
 
 
+@planned
 def unstack(x: Tensor[B, Any, K], axis: int = 0) -> tuple[Tensor[B, Any, K], ...]:
     """The slices along an axis, without it."""
     at = as_axis("unstack", axis, (x := as_tensor(x)).ndim)
     return tuple(along(x, at, index) for index in range(int(x.shape[at])))
 
 
+@planned
 def chunk(x: Tensor[B, D, K], chunks: int, axis: int = 0) -> list[Tensor[B, D, K]]:
     """As in PyTorch: at most `chunks` parts of one length, and a shorter last one. A run-time size must give all."""
     at, count = as_axis("chunk", axis, (x := as_tensor(x)).ndim), _positive("chunk", "count", chunks)
@@ -56,6 +59,7 @@ def chunk(x: Tensor[B, D, K], chunks: int, axis: int = 0) -> list[Tensor[B, D, K
     return [window(x, at, part * length, length if part < count - 1 else last) for part in range(count)]
 
 
+@planned
 def narrow(x: Tensor[B, D, K], axis: int, start: Operand, length: Size) -> Tensor[B, D, K]:
     """`length` elements along an axis. They must all exist, and only a number may count `start` from the end."""
     at = as_axis("narrow", axis, (x := as_tensor(x)).ndim)
@@ -68,6 +72,7 @@ def narrow(x: Tensor[B, D, K], axis: int, start: Operand, length: Size) -> Tenso
     return window(x, at, first, count)
 
 
+@planned
 def unflatten(x: Tensor[B, Any, K], axis: int, sizes: ShapeLike) -> Tensor[B, Any, K]:
     """One axis split into several. One size may be -1, to be worked out."""
     at, parts = as_axis("unflatten", axis, (x := as_tensor(x)).ndim), as_sizes("unflatten", sizes)
@@ -79,6 +84,7 @@ def unflatten(x: Tensor[B, Any, K], axis: int, sizes: ShapeLike) -> Tensor[B, An
     return x.reshape([*x.shape[:at], *parts, *x.shape[at + 1 :]])
 
 
+@planned
 def expand(x: Tensor[B, Any, K], *shape: ShapeLike) -> Tensor[B, Any, K]:
     """`broadcast_to`, where -1 keeps the size of an axis."""
     x, sizes = as_tensor(x), as_sizes("expand", shape)
@@ -86,6 +92,7 @@ def expand(x: Tensor[B, Any, K], *shape: ShapeLike) -> Tensor[B, Any, K]:
     return x.broadcast_to([x.shape[at] if at >= -x.ndim and same(sizes[at], -1) else sizes[at] for at in places])
 
 
+@planned
 def unfold(x: Tensor[B, Any, K], axis: int, size: int, step: int = 1, dilation: int = 1) -> Tensor[B, Any, K]:
     """Sliding windows, as a view: `axis` counts them, and a new last axis runs along each."""
     at = as_axis("unfold", axis, (x := as_tensor(x)).ndim)
@@ -103,6 +110,7 @@ def _offsets(name: str, x: AnyTensor, start: Any, axis: AxisLike) -> tuple[list[
     return starts, axes
 
 
+@planned
 def dynamic_slice(
     x: Tensor[B, D, K], start: Operand | Sequence[Operand], size: ShapeLike, axis: AxisLike = None
 ) -> Tensor[B, D, K]:
@@ -117,6 +125,7 @@ def dynamic_slice(
     return run(Backend.dynamic_slice, x, *starts, axes=axes, shape=shape)
 
 
+@planned
 def dynamic_update_slice(
     x: Tensor[B, D, K], update: Operand, start: Operand | Sequence[Operand], axis: AxisLike = None
 ) -> Tensor[B, D, K]:

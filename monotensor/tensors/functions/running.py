@@ -11,6 +11,7 @@ from monotensor.tensors.dtypes import Bool, Float, int64, kind_of
 from monotensor.tensors.functions.operands import Operand, as_axis, as_size, as_tensor, cast
 from monotensor.tensors.functions.padding import along, pad_axis
 from monotensor.tensors.functions.shapes import concat
+from monotensor.tensors.plans import planned
 
 if TYPE_CHECKING:
     from monotensor.tensors.tensor import AnyTensor, B, D, K, Tensor
@@ -25,11 +26,13 @@ def _running(name: str, combine: str, value: Any, axis: int | None, initial: int
     return result if initial is None else pad_axis(result, at, 1, 0, initial)
 
 
+@planned
 def cumsum(x: Tensor[B, Any, Any], axis: int | None = None, *, include_initial: bool = False) -> Tensor[B, Any, Any]:
     """The running sum, after a 0 if `include_initial`. That of integers or bools is int64."""
     return _running("cumsum", "add", x, axis, 0 if include_initial else None)
 
 
+@planned
 def cumprod(x: Tensor[B, Any, Any], axis: int | None = None, *, include_initial: bool = False) -> Tensor[B, Any, Any]:
     """The running product, after a 1 if `include_initial`. That of integers or bools is int64."""
     return _running("cumprod", "multiply", x, axis, 1 if include_initial else None)
@@ -38,16 +41,19 @@ def cumprod(x: Tensor[B, Any, Any], axis: int | None = None, *, include_initial:
 cumulative_sum, cumulative_prod = cumsum, cumprod
 
 
+@planned
 def cummax(x: Tensor[B, Any, K], axis: int | None = None) -> Tensor[B, Any, K]:
     """The greatest element so far, which is NaN from the first NaN on."""
     return _running("cummax", "maximum", x, axis)
 
 
+@planned
 def cummin(x: Tensor[B, Any, K], axis: int | None = None) -> Tensor[B, Any, K]:
     """The least element so far, which is NaN from the first NaN on."""
     return _running("cummin", "minimum", x, axis)
 
 
+@planned
 def diff(
     x: Tensor[B, D, K], n: int = 1, axis: int = -1, prepend: Operand | None = None, append: Operand | None = None
 ) -> Tensor[B, D, K]:

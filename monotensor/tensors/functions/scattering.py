@@ -15,6 +15,7 @@ from monotensor.tensors.functions.padding import window
 from monotensor.tensors.functions.pieces import unstack
 from monotensor.tensors.functions.updates import as_values, update
 from monotensor.tensors.guards import require
+from monotensor.tensors.plans import planned
 from monotensor.tensors.symbolic import Shape, Size, same
 
 if TYPE_CHECKING:
@@ -50,6 +51,7 @@ def _corner(name: str, x: AnyTensor, source: Operand, shape: Shape) -> AnyTensor
     return values
 
 
+@planned
 def gather(x: Tensor[B, D, K], axis: int, index: Tensor[B, D, Int]) -> Tensor[B, D, K]:
     """For each position of `index`, the element that it names along one axis. The result has the shape of `index`."""
     return (x := as_tensor(x))[_key("gather", x, axis, index)]
@@ -60,16 +62,19 @@ def _scatter(name: str, x: AnyTensor, axis: int, index: Any, source: Operand, co
     return update(x, key, _corner(name, x, source, key[axis].shape), combine)
 
 
+@planned
 def scatter(x: Tensor[B, D, K], axis: int, index: Tensor[B, D, Int], source: Operand) -> Tensor[B, D, K]:
     """The reverse of `gather`. Of repeated indices, the last counts."""
     return _scatter("scatter", x, axis, index, source, "set")
 
 
+@planned
 def scatter_add(x: Tensor[B, D, K], axis: int, index: Tensor[B, D, Int], source: Operand) -> Tensor[B, D, K]:
     """`scatter` that adds. For bools that is `or`."""
     return _scatter("scatter_add", x, axis, index, source, "add")
 
 
+@planned
 def scatter_reduce(
     x: Tensor[B, D, K], axis: int, index: Tensor[B, D, Int], source: Operand, reduce: Reduce, include_self: bool = True
 ) -> Tensor[B, D, K]:
@@ -87,11 +92,13 @@ def scatter_reduce(
     return result / counts if kind_of(x.dtype) is Float else cast(result // counts, x.dtype)
 
 
+@planned
 def put_along_axis(x: Tensor[B, D, K], indices: Tensor[B, D, Int], values: Operand, axis: int = -1) -> Tensor[B, D, K]:
     """The reverse of `take_along_axis`. Unlike `scatter`, it broadcasts the indices and the values."""
     return update(x := as_tensor(x), _key("put_along_axis", x, axis, indices, broadcast=True), values, "set")
 
 
+@planned
 def index_select(x: Tensor[B, D, K], axis: int, index: Operand) -> Tensor[B, D, K]:
     """The slices along an axis that a vector names."""
     return take(x := as_tensor(x), _vector("index_select", x, index), axis)
@@ -108,11 +115,13 @@ def _update_slices(name: str, x: AnyTensor, axis: int, index: Operand, source: O
     return update(x, (*before, _vector(name, x, index)), source, combine)
 
 
+@planned
 def index_copy(x: Tensor[B, D, K], axis: int, index: Operand, source: Operand) -> Tensor[B, D, K]:
     """The reverse of `index_select`. The source broadcasts, so this is `index_fill` too."""
     return _update_slices("index_copy", x, axis, index, source, "set")
 
 
+@planned
 def index_add(x: Tensor[B, D, K], axis: int, index: Operand, source: Operand) -> Tensor[B, D, K]:
     """`index_copy` that adds. For bools that is `or`."""
     return _update_slices("index_add", x, axis, index, source, "add")
@@ -125,11 +134,13 @@ def _coordinates(name: str, x: AnyTensor, indices: Operand) -> tuple[AnyTensor, 
     return unstack(chosen, -1)
 
 
+@planned
 def gather_nd(x: Tensor[B, Any, K], indices: Operand) -> Tensor[B, Any, K]:
     """The elements or slices whose leading coordinates lie along the last axis of `indices`."""
     return (x := as_tensor(x))[_coordinates("gather_nd", x, indices)]
 
 
+@planned
 def scatter_nd(x: Tensor[B, D, K], indices: Operand, values: Operand, reduce: Reduce | None = None) -> Tensor[B, D, K]:
     """The reverse of `gather_nd`. It replaces the elements, or else combines them with the values."""
     if reduce is not None and (reduce not in _COMBINE or reduce == "mean"):
@@ -138,6 +149,7 @@ def scatter_nd(x: Tensor[B, D, K], indices: Operand, values: Operand, reduce: Re
     return update(x, key, values, "set" if reduce is None else _COMBINE[reduce])
 
 
+@planned
 def one_hot(indices: Tensor[B, Any, Int], num_classes: Size, dtype: DTypeLike | None = None) -> Tensor[B, Any, Any]:
     """A new last axis that is 1 at each index and 0 elsewhere, as floats by default. The indices are checked."""
     backend = backend_for([indices])

@@ -14,6 +14,7 @@ from monotensor.tensors.functions.operands import Operand, as_tensor, filled, pr
 from monotensor.tensors.functions.padding import pad_axis
 from monotensor.tensors.functions.sorting import sort
 from monotensor.tensors.guards import require
+from monotensor.tensors.plans import planned
 from monotensor.tensors.symbolic import Size, resolve
 from monotensor.tensors.tensor import AnyTensor
 
@@ -24,6 +25,7 @@ def _precedes(a: AnyTensor, b: AnyTensor) -> AnyTensor:
     return (a < b) | (b.isnan() & ~a.isnan()) if kind_of(a.dtype) is Float else a < b
 
 
+@planned
 def searchsorted(sorted: Operand, values: Operand, side: Literal["left", "right"] = "left") -> AnyTensor:
     """Where each value would go in an ascending vector: before its equals, or on the right side after them.
 
@@ -76,6 +78,7 @@ def bucketize(x: Operand, boundaries: Operand, right: bool = False) -> AnyTensor
     return searchsorted(boundaries, x, "right" if right else "left")
 
 
+@planned
 def isin(x: Operand, choices: Operand) -> AnyTensor:
     """Whether each element equals any of the choices."""
     backend = backend_for((x, choices))

@@ -30,6 +30,7 @@ from monotensor.tensors.functions.shapes import stack
 from monotensor.tensors.functions.sorting import argsort
 from monotensor.tensors.functions.updates import as_values
 from monotensor.tensors.ops import broadcast_shapes
+from monotensor.tensors.plans import planned
 from monotensor.tensors.rules import check_stretches
 from monotensor.tensors.symbolic import Size, maximum, product, same
 
@@ -104,6 +105,7 @@ def masked_select(
     )[0]
 
 
+@planned
 def masked_scatter(x: Tensor[B, D, K], mask: Operand, source: Operand) -> Tensor[B, D, K]:
     """The reverse of `masked_select`: where the mask is true, the source's elements in turn. It needs no `size`."""
     chosen = _mask("masked_scatter", mask, x := as_tensor(x))
@@ -162,6 +164,7 @@ def bincount(
     return filled(backend_for([x]), (bins,), 0, amounts.dtype).at[_natural("bincount", values, bins)].add(amounts)
 
 
+@planned
 def repeat(
     x: Tensor[B, Any, K], repeats: Operand, axis: int | None = None, *, size: Size | None = None
 ) -> Tensor[B, Any, K]:

@@ -17,6 +17,7 @@ from monotensor.tensors.functions.operands import AxisLike, as_axes, as_axis, as
 from monotensor.tensors.functions.shapes import moveaxis
 from monotensor.tensors.guards import require
 from monotensor.tensors.ops import AnyOp
+from monotensor.tensors.plans import planned
 from monotensor.tensors.symbolic import Size, product
 
 if TYPE_CHECKING:
@@ -30,17 +31,20 @@ def _along(op: AnyOp, value: Any, axis: int, **attributes: Any) -> AnyTensor:
     return moveaxis(run(op, moveaxis(x, at, -1), **attributes), -1, at)
 
 
+@planned
 def sort(x: Tensor[B, D, K], axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor[B, D, K]:
     """The elements in order along an axis. `argsort` gives their places."""
     ascending = _along(Backend.sort, x, axis)
     return ascending.flip(axis) if descending else ascending
 
 
+@planned
 def argsort(x: Tensor[B, D, Any], axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor[B, D, Int]:
     """The indices that put the elements in order along an axis. It is always stable, in both directions."""
     return _along(Backend.argsort, x, axis, descending=bool(descending))
 
 
+@planned
 def topk(
     x: Tensor[B, D, K], k: Size, axis: int = -1, largest: bool = True, sorted: bool = True
 ) -> tuple[Tensor[B, D, K], Tensor[B, D, Int]]:
@@ -52,7 +56,7 @@ def topk(
 def quantile(
     x: Tensor[B, Any, Any], q: float | Sequence[float], axis: AxisLike = None, keepdims: bool = False
 ) -> Tensor[B, Any, Float]:
-    """The value that a fraction `q` of the way up the sorted elements has, interpolated. Several `q` add a first axis."""
+    """The value a fraction `q` of the way up the sorted elements, interpolated. Several `q` add a first axis."""
     values, fractions = as_float(x), np.asarray(q, float64)
     axes = as_axes("quantile", axis, values.ndim)
     others, count = [at for at in range(values.ndim) if at not in axes], product(values.shape[at] for at in axes)

@@ -12,11 +12,13 @@ from monotensor.tensors.dispatch import run
 from monotensor.tensors.dtypes import Float, Int
 from monotensor.tensors.functions.elementwise import isfinite, where
 from monotensor.tensors.functions.operands import AxisLike, as_axes, as_float, as_tensor
+from monotensor.tensors.plans import planned
 
 if TYPE_CHECKING:
     from monotensor.tensors.tensor import B, Tensor
 
 
+@planned
 def logsumexp(x: Tensor[B, Any, Any], axis: AxisLike = None, keepdims: bool = False) -> Tensor[B, Any, Float]:
     """`log(sum(exp(x)))`, without overflow."""
     values = as_float(x)
@@ -28,6 +30,7 @@ def logsumexp(x: Tensor[B, Any, Any], axis: AxisLike = None, keepdims: bool = Fa
     return result if keepdims else result.squeeze(axes)
 
 
+@planned
 def norm(
     x: Tensor[B, Any, Any], ord: float = 2, axis: AxisLike = None, keepdims: bool = False
 ) -> Tensor[B, Any, Float]:
@@ -42,5 +45,6 @@ def norm(
     return ((values if ord == 2 else values.abs()) ** ord).sum(axis, keepdims) ** (1 / ord)
 
 
+@planned
 def count_nonzero(x: Tensor[B, Any, Any], axis: AxisLike = None, keepdims: bool = False) -> Tensor[B, Any, Int]:
     return as_tensor(x).astype(bool).sum(axis, keepdims)

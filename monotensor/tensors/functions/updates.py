@@ -13,6 +13,7 @@ from monotensor.tensors.functions.indexing import Selection, check_mask, is_arra
 from monotensor.tensors.functions.operands import SCALARS, Operand, as_tensor, cast, copied, filled, scalar_dtype
 from monotensor.tensors.guards import require
 from monotensor.tensors.ops import broadcast_shapes
+from monotensor.tensors.plans import planned
 from monotensor.tensors.rules import check_stretches
 from monotensor.tensors.symbolic import Shape, minimum, same
 
@@ -116,6 +117,7 @@ def _update_masked(x: AnyTensor, items: list[Any], values: AnyTensor, combine: s
     return update(x, key, where(mask, _combined(old, values, combine), old), "set")
 
 
+@planned
 def update(x: AnyTensor, key: Any, value: Any, combine: str) -> AnyTensor:
     values = as_values(x, value)
     if (masked := _update_masked(x, list(key) if isinstance(key, tuple) else [key], values, combine)) is not None:
