@@ -12,6 +12,7 @@ from tests import references as ref
 from tests.operands import DTYPES, FLOATS, INTEGERS, NUMBERS, Case, Operand, between, edges, ordinary
 from tests.ordering_cases import orderings
 from tests.references import wide
+from tests.window_cases import convolutions, pools
 
 
 def at(names, *values):
@@ -356,5 +357,18 @@ def mixtures():
 
 FAMILIES = {
     family.__name__: tuple(family())
-    for family in (elementwise, casts, views, gathers, reductions, norms, products, attentions, mixtures, orderings)
+    for family in (
+        elementwise,
+        casts,
+        views,
+        gathers,
+        reductions,
+        norms,
+        products,
+        attentions,
+        mixtures,
+        orderings,
+        convolutions,
+        pools,
+    )
 }
