@@ -12,7 +12,7 @@ import numpy as np
 
 import monotensor as mt
 from benchmarks.peers import pytorch
-from benchmarks.tables import microseconds, number, verdict
+from benchmarks.tables import microseconds, verdict
 from benchmarks.timing import Contender, Settings, Timing, race, wait_until_quiet
 from benchmarks.workloads import TUNED
 
@@ -115,7 +115,7 @@ def eager_operations(settings: Settings) -> Iterator[Row]:
         contenders = {"ours": Contender(operation, (mt, mt.tensor(x))), "numpy": Contender(operation, (np, x))}
         ours, numpy = race(contenders, operation(np, x), settings.rounds).values()
         excess = 1e6 * (ours.median - numpy.median)
-        cells = microseconds(ours), microseconds(numpy), f"+{number(excess)}", verdict("+3", excess <= 3)
+        cells = microseconds(ours), microseconds(numpy), f"{excess:+.2f}", verdict("+3", excess <= 3)
         yield f"{title} on 8×8, against NumPy", *cells
 
 

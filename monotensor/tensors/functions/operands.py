@@ -111,6 +111,17 @@ def as_float(value: Any) -> AnyTensor:
     return x if kind_of(x.dtype) is Float else cast(x, x.backend.float_dtype)
 
 
+def _common_dtype(tensors: list[AnyTensor], numbers: list[Any], backend: Backend, exact: bool) -> DType:
+    if len({x.dtype for x in tensors}) == 1 and kind_of(tensors[0].dtype) is Float:  # which no number outranks
+        return tensors[0].dtype
+    tiers = (
+        [x.dtype for x in tensors if x.shape or (exact and kind_of(x.dtype) is Int)],
+        [x.dtype for x in tensors if not x.shape],
+        [scalar_dtype(x, backend) for x in numbers],
+    )
+    return max((reduce(promote, tier) for tier in tiers if tier), key=lambda dtype: KIND_ORDER[kind_of(dtype)])
+
+
 def promoted(
     values: Sequence[Any], *, floats: bool = False, exact: bool = False, beside: object = None
 ) -> list[AnyTensor]:
@@ -124,17 +135,7 @@ def promoted(
     operands = [x if isinstance(x, SCALARS) else as_tensor(x, backend) for x in values]
     tensors = [x for x in operands if is_tensor(x)]
     numbers = [x for x in operands if not is_tensor(x)]
-    dtype: DType | None = None
-    for tier in (
-        [x.dtype for x in tensors if x.shape or (exact and kind_of(x.dtype) is Int)],
-        [x.dtype for x in tensors if not x.shape],
-        [scalar_dtype(x, backend) for x in numbers],
-    ):
-        if tier:
-            best = reduce(promote, tier)
-            if dtype is None or KIND_ORDER[kind_of(best)] > KIND_ORDER[kind_of(dtype)]:
-                dtype = best
-    assert dtype is not None
+    dtype = _common_dtype(tensors, numbers, backend, exact)
     if floats and kind_of(dtype) is not Float:
         dtype = backend.float_dtype
     if exact and kind_of(dtype) is Int and tensors and numbers:
