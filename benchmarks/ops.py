@@ -6,6 +6,7 @@ import os
 import re
 import statistics
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -37,7 +38,7 @@ class Row:
 
     @property
     def ratio(self) -> float:
-        return self.seconds[OURS] / min(time for name, time in self.seconds.items() if name != OURS)
+        return self.seconds[OURS] / min(seconds for name, seconds in self.seconds.items() if name != OURS)
 
 
 def selected(pattern: str, every_dtype: bool) -> Iterator[tuple[str, Case]]:
@@ -53,9 +54,11 @@ def selected(pattern: str, every_dtype: bool) -> Iterator[tuple[str, Case]]:
 
 
 def _time(contender: Contender, threads: int) -> float:
+    timer = contender.timer()
     if threads > 1:
         wait_until_quiet()
-    timer = contender.timer()
+    else:
+        timer.timer = time.thread_time  # which stops while another process has the core
     calls = 1
     while (seconds := timer.timeit(calls)) < _BATCH_SECONDS / 2:
         calls *= 4

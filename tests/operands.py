@@ -52,7 +52,7 @@ class Operand:
 
     def draw(self, rng, sizes, typical):
         values = (self.typical or (ordinary if self.values is edges else self.values)) if typical else self.values
-        return np.asarray(values(rng, self.shape_at(sizes), np.dtype(self.dtype)), self.dtype)
+        return np.asarray(values(rng, self.shape_at(sizes), np.dtype(self.dtype)), self.dtype, order="C")
 
     def shape_at(self, sizes):
         return tuple(sizes.get(size, size) for size in self.shape)

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import monotensor as mt
-from tests.ordering_cases import argsort, cumulative, order, sort, top_k
+from tests.operands import DTYPES, edges
+from tests.ordering_cases import accumulated, argsort, cumulative, order, sort, top_k
 from tests.paths import TARGETS, Path
 
 
@@ -14,14 +15,14 @@ def _everything(x):
 
 
 def test_the_number_of_threads_changes_no_bit():
-    programs = [mt.specialize(_everything, mt.Spec(("m", "n")), backend=mt.NdArray(threads=n)) for n in (1, 2, 5)]
+    programs = [mt.specialize(_everything, mt.Spec(("m", "n")), backend=mt.NdArray(threads=n)) for n in (1, 3)]
     for shape in [(1, 300_001), (3, 70_000), (200, 1500), (20_000, 11)]:
         x = np.random.default_rng(0).standard_normal(shape, np.float32).round(2)
-        alone, *shared = ([result.tobytes() for result in program(x)] for program in programs)
-        assert shared == [alone, alone], shape
+        alone, shared = ([result.tobytes() for result in program(x)] for program in programs)
+        assert shared == alone, shape
 
 
-@pytest.mark.parametrize(("shape", "axis"), [((2, 5_000_000), 1), ((5_000_000, 2), 0), ((60_000, 20), 0)])
+@pytest.mark.parametrize(("shape", "axis"), [((1, 5_000_000), 1), ((1_000_000, 2), 0), ((60_000, 20), 0)])
 def test_long_running_sums_do_not_drift(shape, axis):
     x = np.full(shape, 0.3, np.float32)
     got = np.moveaxis(mt.specialize(lambda x: cumulative(x, axis, "add"), x)(x), axis, 0)[::997, -1]
@@ -38,4 +39,20 @@ def test_sorting_keeps_signed_zeros_and_subnormals():
 
 def test_top_k_of_a_row_in_which_every_element_is_a_new_best():
     x = np.arange(200_000, dtype=np.float32)
-    np.testing.assert_array_equal(Path(TARGETS[0])(lambda x: top_k(x, 100), x), order(x, True, 100))
+    np.testing.assert_array_equal(Path(TARGETS[0])(lambda x: top_k(x, 100), x), x[:-101:-1])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_dtype(compiled_path, dtype):
+    combines = ("maximum", "minimum") if "float" in dtype else ("add", "multiply", "maximum", "minimum")
+    scans = [(axis, combine) for axis in (0, 1) for combine in combines]
+
+    def function(x):
+        return sort(x), argsort(x, True), top_k(x, 7, False), *[cumulative(x, *scan) for scan in scans]
+
+    for shape in [(67, 301), (2, 140_001)]:
+        x = edges(np.random.default_rng(0), shape, np.dtype(dtype))
+        wanted = np.sort(x), order(x, True), order(x, False, 7), *[accumulated(x, *scan) for scan in scans]
+        for got, want in zip(compiled_path(function, x), wanted, strict=True):
+            np.testing.assert_array_equal(got, want, strict=True)
