@@ -108,8 +108,9 @@ def scan(step: Body, carries: Tensors, xs: Tensors, length: Size, reverse: bool)
         return closure.record(SCAN, operands, types, count, bodies=(closure.graph(body, count),), **counts)
     if int(length) == 0:  # the ys have no elements, but only the step knows their shapes
         backend = backend_for([*carries, *xs])
-        ys = _Traced.of(Tracer(backend), step, types).results[count:]
-        return carries + [backend.full(shape=(0, *y.shape), value=0, dtype=y.dtype) for y in ys]
+        results = _Traced.of(Tracer(backend), step, types).results
+        check_alike("scan's carry", carries, results[:count])
+        return carries + [backend.full(shape=(0, *y.shape), value=0, dtype=y.dtype) for y in results[count:]]
     rows: list[Tensors] = []
     for at in range(int(length))[:: -1 if reverse else 1]:
         results = step(carries + [x[at] for x in xs])

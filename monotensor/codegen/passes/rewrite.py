@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from monotensor.codegen.kernels.views import is_constant
+from monotensor.runtime.errors import BoundsError
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.graph import Graph, Node
 from monotensor.tensors.ops import Control
@@ -23,12 +24,18 @@ class Rewriter(Tracer):
     def __init__(self, base: Backend, rules: tuple[Rule, ...], planned: Mapping[Node, Plan]) -> None:
         super().__init__(base)
         self._rules, self._planned = rules, planned
+        self._depth = 0  # of control-flow bodies
         self._replaced: dict[object, tuple[Node, AnyTensor]] = {}  # the node keeps its array, and so its key, alive
 
     def record(self, node: Node) -> AnyTensor:
         key = identity(node)
         if key not in self._replaced:
-            better = next((x for rule in self._rules if (x := rule(self, node)) is not None), None)
+            try:
+                better = next((x for rule in self._rules if (x := rule(self, node)) is not None), None)
+            except BoundsError:
+                if not self._depth:
+                    raise
+                better = None  # the body may never run, so a constant index fails only when it does
             assert better is None or (better.dtype, better.ndim) == (node.dtype, len(node.shape)), f"{node}: {better}"
             self._replaced[key] = node, self.tensor(node) if better is None else better
         return self._replaced[key][1]
@@ -53,10 +60,12 @@ class Rewriter(Tracer):
         assert isinstance(node.op, Control)
         first = node.op.captures_from(**node.attributes)
         captured = dict(enumerate(node.operands[first:], first - len(node.operands)))  # numbered from the end
+        self._depth += 1
         bodies = [
             self.replay(body, {body.inputs[at]: x for at, x in captured.items() if is_constant(x)})
             for body in node.attributes["bodies"]
         ]
+        self._depth -= 1
         used = [at for at in captured if any(b.users[b.inputs[at]] or b.inputs[at] in b.outputs for b in bodies)]
         kept = [(*b.inputs[: len(b.inputs) - len(captured)], *[b.inputs[at] for at in used]) for b in bodies]
         attributes = {**node.attributes, "bodies": tuple(map(Graph, kept, [body.outputs for body in bodies]))}
