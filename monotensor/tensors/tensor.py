@@ -141,7 +141,8 @@ class Tensor(Handle, Generic[B, D, K]):
         if isinstance(self.backend, Transform):
             return f"Tensor(traced, shape={self.shape}, dtype={self.dtype})"
         values = np.array2string(self.backend.to_numpy(self), separator=", ", prefix="Tensor(")
-        return f"Tensor({values}, dtype={self.dtype}, backend={self.backend.name})"
+        shape = f"shape={self.shape}, " if "..." in values or values == "[]" else ""
+        return f"Tensor({values}, {shape}dtype={self.dtype}, backend={self.backend.name})"
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else repr(self)
