@@ -2,11 +2,15 @@
 
 import hashlib
 import logging
+import shutil
+import subprocess
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 from platformdirs import user_cache_path
@@ -84,6 +88,41 @@ def pytorch(model: nn.Module, inputs: Inputs, threads: int) -> Contender:
     return Contender(lambda: module(*map(torch.from_numpy, inputs)).numpy(), (), torch.inference_mode)
 
 
+def _converted_for_ncnn(model: nn.Module, inputs: Inputs) -> tuple[Path, Path]:
+    """The graph and the weights that pnnx makes of the ONNX file, cached beside it."""
+    source = exported(model, inputs)
+    graph, weights = (source.with_suffix(f".{version('pnnx')}.{kind}") for kind in ("param", "bin"))
+    if not graph.exists():
+        with TemporaryDirectory() as folder:
+            shutil.copy(source, Path(folder, "model.onnx"))
+            converter = Path(find_spec("pnnx").origin).with_name("pnnx")
+            subprocess.run([converter, "model.onnx", "fp16=0"], cwd=folder, check=True, capture_output=True)
+            for path in (weights, graph):
+                write_atomically(path, Path(folder, f"model.ncnn{path.suffix}").read_bytes())
+    return graph, weights
+
+
+def ncnn(model: nn.Module, inputs: Inputs, threads: int) -> Contender | None:
+    """Only for one image at a time, which is what it is built for."""
+    if inputs[0].ndim != 4 or len(inputs[0]) != 1:
+        return None
+    from ncnn import Mat, Net
+
+    net, (graph, weights), image = Net(), _converted_for_ncnn(model, inputs), inputs[0][0]
+    net.opt.num_threads, net.opt.use_vulkan_compute = threads, False
+    for option in ("use_fp16_packed", "use_fp16_storage", "use_fp16_arithmetic", "use_bf16_storage"):
+        setattr(net.opt, option, False)
+    if net.load_param(str(graph)) or net.load_model(str(weights)):
+        raise RuntimeError(f"ncnn cannot load {graph}")
+
+    def run() -> np.ndarray:
+        with net.create_extractor() as extractor:
+            extractor.input("in0", Mat(image).clone())  # the copy aligns the channels, as its kernels expect
+            return np.array(extractor.extract("out0")[1])[None]
+
+    return Contender(run, ())
+
+
 def jax_jit(model: nn.Module, inputs: Inputs, threads: int) -> Contender | None:
     """The exported graph under `jax.jit`, if it has only the simplest operations. Threads come from `PJRT_NPROC`."""
     import jax
@@ -128,5 +167,6 @@ PEERS = {
     "onnxruntime": Peer("ONNX Runtime", onnx_runtime),
     "openvino": Peer("OpenVINO", openvino),
     "torch": Peer("PyTorch", pytorch),
+    "ncnn": Peer("ncnn", ncnn),
     "jax": Peer("JAX", jax_jit),
 }
