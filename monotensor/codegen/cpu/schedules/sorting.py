@@ -93,6 +93,8 @@ class _Rows:
 def _when_between(k: Builder, size: Size, above: int, up_to: int) -> AbstractContextManager[None]:
     if at_most(above + 1, size) and at_most(size, up_to):
         return nullcontext()
+    if at_most(size, up_to):  # that may be the bound of a product of sizes, which no index type holds
+        return k.when(k.size(size) > above)
     return k.when((k.size(size) > above) & (k.size(size) <= up_to))
 
 
