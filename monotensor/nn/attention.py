@@ -74,7 +74,7 @@ def scaled_dot_product_attention(
         bias, is_causal = _causal(bias, q, k), False
     if grouped := enable_gqa and not same(q.shape[-3], k.shape[-3]):
         q, k, v, bias = _grouped(q, k, v, bias)
-    mixed = attention(q, k, v, bias, is_causal, scale=scale, **({"dropout": dropout_p} if dropout_p else {}))
+    mixed = attention(q, k, v, bias, is_causal, scale=scale, dropout=dropout_p)
     return mixed.flatten(-4, -3) if grouped else mixed
 
 
