@@ -23,8 +23,8 @@ def aligned(size: Size) -> Size:
     return ceil_div(size, ALIGNMENT) * ALIGNMENT
 
 
-def typical(size: Size) -> int:
-    return int(substitute(size, {dim: min(max(dim.low, _TYPICAL_SIZE), dim.high) for dim in variables(size)}))
+def typical(size: Size, guess: int = _TYPICAL_SIZE) -> int:
+    return int(substitute(size, {dim: min(max(dim.low, guess), dim.high) for dim in variables(size)}))
 
 
 @dataclass(eq=False)

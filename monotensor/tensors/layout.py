@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from monotensor.tensors.symbolic import Shape, Size, bounds, product, same
+from monotensor.tensors.symbolic import Shape, Size, bounds, key, product, same
 
 
 def flatten(index: Sequence[Size], shape: Sequence[Size]) -> Size:
@@ -25,6 +25,19 @@ def unflatten(position: Size, shape: Sequence[Size]) -> Shape:
         index.append(steps - outer * size)
         outer = steps
     return tuple(index)
+
+
+def regroup(index: Sequence[Size], shape: Sequence[Size], other: Sequence[Size]) -> Shape:
+    """The same element's index in another shape. Runs of axes that span the same elements are converted apart."""
+    starts = {key(product(other[:at])): at for at in range(len(other), -1, -1)}
+    result: list[Size] = []
+    done = 0
+    for end in range(1, len(shape) + 1):
+        stop = len(other) if end == len(shape) else starts.get(key(product(shape[:end])), 0)
+        if stop > len(result):
+            result += unflatten(flatten(index[done:end], shape[done:end]), other[len(result) : stop])
+            done = end
+    return (*result, *[0] * (len(other) - len(result)))
 
 
 def unbroadcast(index: Shape, shape: Shape) -> Shape:

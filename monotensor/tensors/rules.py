@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from monotensor.runtime.errors import BoundsError, DTypeError, ShapeError
 from monotensor.tensors.dtypes import ANY, BOOL, FLOAT, INT, NUMBER, DType, Kinds, bool_, int64
 from monotensor.tensors.guards import require
-from monotensor.tensors.layout import flatten, unbroadcast, unflatten
+from monotensor.tensors.layout import regroup, unbroadcast
 from monotensor.tensors.ops import AnyOp, Type, broadcast_shapes, check_kind, stretches
 from monotensor.tensors.symbolic import Shape, Size, minimum, product, resolve, same
 
@@ -46,11 +46,7 @@ def reshape(op: AnyOp, x: AnyTensor, *, shape: Shape) -> Type:
 
 
 def reshape_source(index: Shape, result: Shape, operand: Shape, **_: Any) -> Shape:
-    # Leading axes that stay as they are keep their own coordinate, which spares a division.
-    kept = 0
-    while kept < min(len(result), len(operand)) and same(result[kept], operand[kept]):
-        kept += 1
-    return index[:kept] + unflatten(flatten(index[kept:], result[kept:]), operand[kept:])
+    return regroup(index, result, operand)
 
 
 def permute(op: AnyOp, x: AnyTensor, *, axes: tuple[int, ...]) -> Type:

@@ -317,9 +317,9 @@ def _floor(size: Size, divisor: Size) -> Size:
         return whole + bounds(rest)[0] // divisor
     if isinstance(rest, Floor):  # (a // b) // c == a // (b * c)
         return whole + rest.left // (rest.right * divisor)
-    (lead, scale), *others = terms(divisor)
-    for monomial, coefficient in () if others else terms(rest):  # (g*a + b) // (g*c) == a // c  where 0 <= b < g
-        common = math.gcd(coefficient, scale) * product(_monomial(set(monomial) & set(lead)))
+    monomials, coefficients = zip(*terms(divisor), strict=True)
+    for monomial, coefficient in terms(rest):  # (g*a + b) // (g*c) == a // c  where 0 <= b < g
+        common = math.gcd(coefficient, *coefficients) * product(_monomial(set(monomial).intersection(*monomials)))
         if monomial and not same(common, 1):
             high, low = _long_division(rest, common)
             if at_most(0, low) and (same(low, 0) or at_most(low + 1, common)):

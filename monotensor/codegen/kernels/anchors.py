@@ -7,7 +7,7 @@ from monotensor.codegen.kernels.stencils import DEPTHWISE, FROM_TILES, TO_TILES
 from monotensor.codegen.kernels.views import Axis, axes_over, axis, coordinates, extents, nest, offset_behind, viewed
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.graph import Node
-from monotensor.tensors.layout import flatten, unbroadcast, unflatten
+from monotensor.tensors.layout import flatten, regroup, unbroadcast, unflatten
 from monotensor.tensors.symbolic import Shape, product, same
 
 ANCHORS = (Backend.matmul, Backend.attention, DEPTHWISE, TO_TILES, FROM_TILES)
@@ -29,7 +29,8 @@ def anchor_for(group: Group, use: Use) -> Anchor:
     node, order = use.node, storage_order(group, use)
     assert order is not None
     axes, index, operands = (_multiplying if node.op in ANCHORS[:2] else _stencil)(node)
-    return Anchor(node, axes, flatten([index[at] for at in order], [node.shape[at] for at in order]), operands)
+    in_root = regroup([index[at] for at in order], [node.shape[at] for at in order], extents(group.axes))
+    return Anchor(node, axes, in_root, operands)
 
 
 def _multiplying(node: Node) -> tuple[tuple[Axis, ...], Shape, list[Use]]:

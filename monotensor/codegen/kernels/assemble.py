@@ -139,7 +139,7 @@ def _row_wise(kernel: Map, node: Node, inner: Axis, source: Expr) -> RowWise:
 
 
 def _anchored(epilogue: Map, anchor: Anchor, operands: list[Expr]) -> Kernel:
-    moved = _moved(epilogue, (), epilogue.axes, unflatten(anchor.position, extents(epilogue.axes)))
+    moved = _moved(epilogue, (), epilogue.axes, anchor.index)
     if anchor.node.op is Backend.matmul:
         *batch, row, column, depth = anchor.axes
         packed = anchor.node.operands[1].op is UNPACK

@@ -48,7 +48,7 @@ class Anchor:
 
     node: Node
     axes: tuple[Axis, ...]
-    position: Size  # of the result's element in the group's root, in these axes
+    index: Shape  # of the result's element in the group's root, in these axes
     operands: list[Use]
 
 

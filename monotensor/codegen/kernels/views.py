@@ -113,7 +113,7 @@ def is_constant(node: Node) -> bool:
     return viewed(node).op in (CONSTANT, Backend.full, Backend.iota) and all(map(is_static, in_order([node])))
 
 
-_LONGEST_INDEX = 2000  # characters of an index's key: reshapes of permutes nest divisions, and double it each time
+_LONGEST_INDEX = 6000  # characters of an index's key: reshapes of permutes nest divisions, and double it each time
 
 
 def is_tangled(index: Shape) -> bool:

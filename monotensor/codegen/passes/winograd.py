@@ -24,6 +24,7 @@ from monotensor.tensors.windows import Widths, padded, unfolded
 _POINTS = {2: (0, 1, -1), 4: (0, Fraction(3, 4), Fraction(-3, 4), Fraction(3, 2), Fraction(-3, 2))}
 _TRANSFORM_CYCLES = {2: (60, 50), 4: (300, 240)}  # for one vector of channels of one tile: in, and out
 _CACHED_WEIGHTS = 2 << 20  # bytes of one layer, beyond which its weights are taken to come from memory
+_TYPICAL_IMAGE = 224  # stands for a height or width that is given at run time
 _MARGIN = 1.15  # by which it must win, since its weights are larger and its rounding errors too
 
 
@@ -49,7 +50,7 @@ def _floats(rows: Sequence[Sequence[Any]]) -> Matrix:
 
 def best_tile(result: Shape, inputs: int) -> int | None:
     """The quickest m for a result of shape (batch, channels, height, width), or None if the direct way is."""
-    batch, outputs, height, width = max(bounds(result[0])[0], 1), *map(typical, result[1:])
+    batch, outputs, height, width = max(bounds(result[0])[0], 1), *[typical(n, _TYPICAL_IMAGE) for n in result[1:]]
     vectors_in, vectors_out = ceil_div(inputs, 16), ceil_div(outputs, 16)
 
     def products(count: int, rows: int) -> float:

@@ -120,7 +120,10 @@ class _Renderer:
             case _ if operation in _INSTRUCTIONS:
                 instruction = _INSTRUCTIONS[operation][{"f": 0, "i": 1}.get(source.kind, 2)]
                 value = f.let(kind, f"{instruction} {given[0]}, {given[1].text}")
-                return f.let(kind, f"freeze {value}") if operation.startswith("shift") else value
+                # A long shift must not be poison. A division by a variable must be hidden from strength reduction,
+                # which would work it out again in every step of the loops inside.
+                opaque = operation.startswith("shift") or (operation == "quotient" and given[1].text[0] == "%")
+                return f.let(kind, f"freeze {value}") if opaque else value
             case "negative":
                 return f.let(
                     kind, f"fneg {given[0]}" if source.kind == "f" else f"sub {kind} zeroinitializer, {given[0].text}"

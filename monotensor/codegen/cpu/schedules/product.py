@@ -15,7 +15,7 @@ from monotensor.codegen.kernels.kinds import Product
 from monotensor.codegen.kernels.views import PANEL, Axis, extents
 from monotensor.codegen.loops.builder import Builder
 from monotensor.codegen.loops.ir import Buffer
-from monotensor.tensors.symbolic import Size, at_most, bounds, ceil_div, maximum, minimum, product, same, terms
+from monotensor.tensors.symbolic import Size, bounds, ceil_div, maximum, minimum, product, same, terms
 
 _BLOCK_TILES = 24  # tiles in a task: more reuses a panel longer, fewer keeps the rows in cache for the next panel
 _ENOUGH_TASKS = 8  # with few panels, blocks shrink until there are this many tasks to share
@@ -51,12 +51,18 @@ def _panel_widths(k: Builder, columns: Size, panel: Size) -> Iterator[Size]:
 
 
 def _heights(rows: Size) -> list[int]:
-    """The heights that tiles can have. If that is only the full one, the last tile may overlap the one before."""
+    """The heights that tiles can have. The rows are shared evenly, since a tile of few rows is short of loads."""
     if isinstance(rows, int):
-        return sorted({min(rows, TILE_ROWS), rows % TILE_ROWS} - {0}, reverse=True)
-    unit = math.gcd(*[coefficient for _, coefficient in terms(rows)])  # the rows are a multiple of this
-    step = TILE_ROWS if unit >= _MANY_ROWS else math.gcd(unit, TILE_ROWS)
-    return [n for n in range(TILE_ROWS, 0, -step) if not at_most(rows, n - 1)]
+        counts = [rows]
+    else:
+        unit = math.gcd(*[coefficient for _, coefficient in terms(rows)])  # the rows are a multiple of this
+        if unit >= _MANY_ROWS:
+            return [TILE_ROWS]
+        first = max(math.ceil(rows.low / unit), 1) * unit
+        counts = [n for n in range(first, first + unit * TILE_ROWS**2, unit) if n <= rows.high]
+    tiles = [max(math.ceil(n / TILE_ROWS), 1) for n in counts]
+    found = {way(n / count) for n, count in zip(counts, tiles, strict=True) for way in (math.floor, math.ceil)}
+    return sorted(found - {0}, reverse=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,12 +80,9 @@ class _Task:
         k, total, dtype = self.k, self.kernel.row.extent, self.kernel.left.dtype
         heights, light = _heights(total), self.reader.cost <= _LIGHT_EPILOGUE
         # The other heights share one loop for their epilogue, which reads the sums back from the stack.
-        unrolled = [n for n in heights if light and (n == TILE_ROWS or isinstance(total, int))]
+        unrolled = [n for n in heights if light and (n == TILE_ROWS or len(heights) <= 2)]
         with k.loop(self.tiles) as tile:
-            row = (self.first_tile + tile) * TILE_ROWS
-            height = heights[0] if len(heights) == 1 else minimum(TILE_ROWS, total - row)
-            if len(heights) == 1 and not same(total % height, 0):
-                row = k.bind(k.size(minimum(row, total - height)), total - height + 1)
+            row, height = self.rows_of(self.first_tile + tile, heights)
             shared = k.scratch(dtype, TILE_ROWS * PANEL)
             for rows in heights:
                 with when_equal(k, height, rows):
@@ -90,6 +93,19 @@ class _Task:
             if unrolled != heights:
                 with k.loop(height % TILE_ROWS if unrolled else height) as line:
                     self.finish(row, line, shared)
+
+    def rows_of(self, tile: Size, heights: list[int]) -> tuple[Size, Size]:
+        """A tile's first row and its height. The taller tiles come first; if all are alike, the last may overlap."""
+        k, total = self.k, self.kernel.row.extent
+        if len(heights) == 1:
+            row = tile * heights[0] if same(total % heights[0], 0) else minimum(tile * heights[0], total - heights[0])
+            height: Size = heights[0]
+        else:
+            tiles = ceil_div(total, TILE_ROWS)
+            least, taller = total // tiles, total % tiles
+            row, height = tile * least + minimum(tile, taller), least + minimum(maximum(taller - tile, 0), 1)
+            height = k.bind(k.size(height), TILE_ROWS + 1)
+        return row if isinstance(row, int) else k.bind(k.size(row), total), height
 
     def multiply(self, tile: Size, row: Size, rows: int, sums: Buffer) -> None:
         """Fill `sums` with some rows of the product, a register tile at a time."""

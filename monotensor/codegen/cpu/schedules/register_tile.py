@@ -121,9 +121,8 @@ class RegisterTile:
             # A tile of fewer rows is short of loads as it is.
             pace = ceil_div(PANEL, maximum(self.progress.down, 2) * self.progress.across)
             pace = pace if isinstance(pace, int) else k.bind(k.size(pace), PANEL + 1)
-            ahead = (
-                offset(kernel.depth.extent, self.column) + (self.progress.number * kernel.depth.extent + step) * pace
-            )
+            done = self.progress.number * kernel.depth.extent + step
+            ahead = offset(kernel.depth.extent, self.column) + done * pace
             lines = min(bounds(ceil_div(pace, line))[1], max(PANEL // (2 * self.progress.across * line), 1))
             for number in range(lines):
                 k.prefetch(buffer, ahead + pace * number // lines)
