@@ -15,7 +15,8 @@ from monotensor.tensors.dtypes import DType, Float, float32, kind_of
 from monotensor.tensors.functions.creation import arange, full
 from monotensor.tensors.functions.elementwise import add, maximum, where
 from monotensor.tensors.functions.operands import as_float, as_tensor
-from monotensor.tensors.functions.shapes import moveaxis
+from monotensor.tensors.functions.padding import pad, window
+from monotensor.tensors.functions.shapes import moveaxis, stack
 from monotensor.tensors.module import Module
 from monotensor.tensors.symbolic import Shape, Size, at_most, ceil_div, resolve, same
 from monotensor.tensors.symbolic import maximum as larger
@@ -27,6 +28,8 @@ Taps: TypeAlias = list[tuple[AnyTensor, AnyTensor]]  # whole positions, still as
 _RANKS = {"linear": 1, "bilinear": 2, "trilinear": 3, "bicubic": 2}
 _MODES = ("nearest", "nearest-exact", "area", *_RANKS)
 _MANY_CHANNELS = 8  # from here, whole pixels are moved as vectors, as they lie between convolutions
+_FEW_PHASES = 4  # each costs a launch, where a gather costs time for each element
+_FEW_TAPS = 17  # up to here a filter is one expression; beyond, a reduction, which compiles sooner and runs slower
 
 
 def _cubic(distance: AnyTensor, a: float) -> AnyTensor:
@@ -56,10 +59,14 @@ def _step(length: Size, size: Size, factor: float | None, corners: bool, dtype: 
     return full((), length, dtype, x.backend) / size if factor is None else full((), 1 / factor, dtype, x.backend)
 
 
+def _whole_factor(length: Size, size: Size, factor: float | None) -> int | None:
+    times = resolve(size // length)
+    return times if isinstance(times, int) and same(times * length, size) and factor in (None, times) else None
+
+
 def _nearest(x: AnyTensor, axis: int, size: Size, factor: float | None, exact: bool) -> AnyTensor:
     length = x.shape[axis]
-    times = resolve(size // length)
-    if isinstance(times, int) and same(times * length, size) and factor in (None, times):
+    if times := _whole_factor(length, size, factor):
         copies = x.unsqueeze(axis + 1).broadcast_to((*x.shape[: axis + 1], times, *x.shape[axis + 1 :]))
         return copies.flatten(axis, axis + 1)
     dtype = x.dtype if kind_of(x.dtype) is Float else float32
@@ -67,7 +74,22 @@ def _nearest(x: AnyTensor, axis: int, size: Size, factor: float | None, exact: b
     return x.take(as_index(centres * _step(length, size, factor, False, dtype, x), length), axis)
 
 
+def _by_phase(x: AnyTensor, axis: int, times: int, cubic: bool) -> AnyTensor:
+    """Under a whole factor the weights repeat, so each phase of the result is a sum of shifted views."""
+    radius = 2 if cubic else 1
+    wide = pad(x, [(radius, radius) if at == axis else (0, 0) for at in range(x.ndim)], "edge")
+    phases = []
+    for phase in range(times):
+        position = radius + (phase + 0.5) / times - 0.5
+        weights = [weight for _, weight in taps_around(full((), position, x.dtype, x.backend), cubic)]
+        first = math.floor(position) - radius + 1
+        phases.append(reduce(add, [window(wide, axis, at, x.shape[axis]) * w for at, w in enumerate(weights, first)]))
+    return stack(phases, axis + 1).flatten(axis, axis + 1)
+
+
 def _blended(x: AnyTensor, axis: int, size: Size, factor: float | None, cubic: bool, corners: bool) -> AnyTensor:
+    if not corners and (times := _whole_factor(x.shape[axis], size, factor)) and times <= _FEW_PHASES:
+        return _by_phase(x, axis, times, cubic)
     length, numbers = x.shape[axis], arange(size, dtype=x.dtype, backend=x.backend)
     step = _step(length, size, factor, corners, x.dtype, x)
     position = numbers * step if corners else (numbers + 0.5) * step - 0.5
@@ -85,8 +107,15 @@ def _filtered(x: AnyTensor, axis: int, size: Size, factor: float | None, cubic: 
     places = (centres - radius * stretch + 0.5).floor() + arange(count, dtype=x.dtype, backend=x.backend)
     distance = ((places + 0.5 - centres) / stretch).abs()
     weights = where((places >= 0) & (places < length), _cubic(distance, -0.5) if cubic else maximum(1 - distance, 0), 0)
-    weights = (weights / weights.sum(1, keepdims=True)).reshape(size, count, *[1] * (x.ndim - axis - 1))
-    return where(weights == 0, 0, x.take(as_index(places, length), axis) * weights).sum(axis + 1)
+    weights, indices = weights / weights.sum(1, keepdims=True), as_index(places, length)
+
+    def terms(taps: slice) -> AnyTensor:
+        shares = weights[(slice(None), taps, *[None] * (x.ndim - axis - 1))]
+        return where(shares == 0, 0, x.take(indices[:, taps], axis) * shares)
+
+    if isinstance(count, int) and count <= _FEW_TAPS:
+        return reduce(add, [terms(slice(tap, tap + 1)).squeeze(axis + 1) for tap in range(count)])
+    return terms(slice(None)).sum(axis + 1)
 
 
 def _target(x: AnyTensor, size: Any, scale_factor: Factors | None) -> tuple[Shape, Sequence[float | None]]:

@@ -28,7 +28,11 @@ def trained_norm(channels):
     return norm
 
 
-@pytest.mark.parametrize("shape", [(2, 16, 9, 9), ("batch", 16, "height", "width")], ids=["static", "symbolic"])
+@pytest.mark.parametrize(
+    "shape",
+    [(2, 16, 9, 9), pytest.param(("batch", 16, "height", "width"), marks=pytest.mark.full)],
+    ids=["static", "symbolic"],
+)
 @pytest.mark.parametrize("options", [{"stride": 2}, {"groups": 16}, {}], ids=["direct", "depthwise", "winograd"])
 def test_bias_batch_norm_and_activation_cost_no_launch(shape, options):
     bare, biased = (nn.Conv2d(16, 16, 3, padding=1, bias=bias, **options) for bias in (False, True))
