@@ -9,29 +9,14 @@ import monotensor as mt
 from monotensor import nn
 from tests import peers
 from tests import references as ref
+from tests.algebra_cases import contractions, numerics, spectra
+from tests.awkward import CUBES, FILLED_CUBES, FILLED_GRIDS, GRIDS, LENGTHS, LMN, MN, alike, at
+from tests.indexing_cases import extensions, scatters, selections, updates
 from tests.operands import DTYPES, FLOATS, INTEGERS, NUMBERS, Case, Operand, between, edges, ordinary
 from tests.ordering_cases import orderings
 from tests.references import wide
+from tests.sequence_cases import sequences
 from tests.window_cases import convolutions, pools
-
-
-def at(names, *values):
-    """`at("m n", (1, 2), (3, 4))` is two sets of sizes."""
-    return tuple(dict(zip(names.split(), np.atleast_1d(each).tolist(), strict=True)) for each in values)
-
-
-def alike(name, function, operands, sizes=({},), tolerance=0, cancels=False):
-    """A case whose function takes the namespace first, and reads the same in NumPy."""
-    reference = wide(partial(function, np)) if tolerance else partial(function, np)
-    return Case(name, partial(function, mt), reference, tuple(operands), sizes, tolerance, cancels, function)
-
-
-LENGTHS = at("n", 331, 0, 1, 15, 16, 17, 63, 64, 65, 4095, 4096, 4097)
-GRIDS = at("m n", (7, 67), (0, 5), (5, 0), (1, 1), (17, 16), (64, 15), (65, 33), (2, 4097), (4099, 3), (3, 4096))
-FILLED_GRIDS = tuple(sizes for sizes in GRIDS if all(sizes.values()))
-CUBES = at("l m n", (3, 5, 19), (0, 3, 2), (2, 0, 3), (2, 3, 0), (1, 1, 1), (2, 17, 64), (17, 2, 3), (4, 65, 16))
-FILLED_CUBES = tuple(sizes for sizes in CUBES if all(sizes.values()))
-MN, LMN = Operand(("m", "n")), Operand(("l", "m", "n"))
 
 
 def elementwise():
@@ -370,5 +355,10 @@ FAMILIES = {
         orderings,
         convolutions,
         pools,
+        sequences,
     )
+}
+FAMILIES |= {
+    family.__name__: tuple(family())
+    for family in (updates, scatters, extensions, selections, contractions, numerics, spectra)
 }

@@ -12,7 +12,15 @@ ROOT = Path(__file__).parents[1]
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/tour.md", "docs/layers.md", "docs/control-flow.md", "docs/vision.md", "docs/artifacts.md"],
+    [
+        "README.md",
+        "docs/tour.md",
+        "docs/operations.md",
+        "docs/layers.md",
+        "docs/control-flow.md",
+        "docs/vision.md",
+        "docs/artifacts.md",
+    ],
 )
 def test_the_code_of_a_page_runs(page, tmp_path):
     blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)

@@ -203,7 +203,7 @@ def integers(
 ) -> AnyTensor:
     """Integers from `low` up to, but without, `high`; from 0 if only one bound is given.
 
-    Each is 64 random bits modulo the range, so its probability is off by a factor of at most range / 2**64.
+    Each is 64 random bits modulo the range, so its probability has a relative error of at most range / 2**64.
     """
     if high is None:
         low, high = 0, low

@@ -13,7 +13,7 @@ from monotensor.tensors.tensor import AnyTensor
 class State:
     """A cell that holds a tensor, and keeps its shape and dtype. One that is not persistent is never saved."""
 
-    default_name = "state"  # in a program, if no module or variable gives it one
+    default_name = "state"  # in a program, if no module or variable gives it one. A subclass's own always holds
 
     def __init__(self, value: Any, persistent: bool = True) -> None:
         self.stored = tensor(value)  # what it holds outside any transform

@@ -93,7 +93,7 @@ def _owners(function: Any) -> list[tuple[str, object]]:
 def _state_names(traces: Iterable[_Trace]) -> dict[State, str]:
     """A different name for each `State` that was touched: its path in its module, or else its variable."""
     touched = {state: state.default_name for each in traces for state in each.tracer.initial}
-    paths: dict[State, str] = {}
+    paths = {state: name for state, name in touched.items() if name != State.default_name}
     for prefix, owner in (pair for each in traces for pair in each.owners):
         for path, member in members(owner) if len(paths) < len(touched) else ():
             if isinstance(member, State) and member in touched:

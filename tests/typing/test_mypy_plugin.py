@@ -52,7 +52,14 @@ mt.astype(f1, 'int64'); mt.zeros(3); mt.zeros(()); mt.ones((2, 3)); mt.ones([2, 
 mt.full((2,), 1); mt.full(2, True); mt.full((2, 2), 1, 'float32'); mt.zeros_like(i2); mt.ones_like(f1, dtype=bool);
 mt.full_like(b2, 1); mt.arange(3); mt.arange(0, 1, 0.5); mt.arange(3, dtype='float32'); mt.arange(f1.shape[0]);
 mt.tensor(1); mt.tensor(0.5); mt.tensor([True]); mt.tensor([[1, 2.5]]); mt.tensor((1, 2)); mt.tensor(i3);
-mt.tensor([[1]], 'float32'); nn.Embedding(2, 3)(i2); nn.Embedding(2, 3).forward(i0); nn.Linear(1, 2)(f3)"""
+mt.tensor([[1]], 'float32'); nn.Embedding(2, 3)(i2); nn.Embedding(2, 3).forward(i0); nn.Linear(1, 2)(f3);
+mt.eye(2); mt.eye(2, dtype='int8'); mt.logaddexp(i1, i2); mt.copysign(i1, 1); mt.lerp(i0, f1, f3); mt.fmod(i2, 2);
+mt.isclose(f1, i2, 0.1); mt.allclose(f2, f2); mt.cross(f1.tile(3), i2.tile(3)); mt.kron(f1, i3); mt.outer(i1, i1);
+i3.logsumexp(1); mt.norm(i3, 1, (0, 1)); i2.norm(keepdims=True); mt.median(i2); f2.count_nonzero(0); b2.cumsum(1);
+mt.cumprod(f2); b2.cummax(0); mt.cummin(i3); f1.cumsum(1); mt.repeat(f3, 2); f3.repeat(2, axis=1); f3.diagonal();
+f2.unfold(0, 1); mt.diag_embed(i1); f3.masked_select(b1); mt.argwhere(f3); mt.one_hot(i2 * 0, 2); mt.one_hot(f1, 2);
+f1.tile(2, 2); mt.tile(f3, (2,)); f2.unflatten(0, (1, 1, 1)); f1.expand(2, -1); f3.amax(0); mt.cat([f2, i2]);
+f2.at[0].set(1); f2.argsort(); i2.topk(1)[1]"""
 
 
 def listed(text):

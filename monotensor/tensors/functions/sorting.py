@@ -64,7 +64,7 @@ def quantile(
         raise ShapeError(f"quantile needs elements, and q from 0 to 1; got shape {values.shape} and q={q}")
     rows = sort(values.permute([*others, *axes]).reshape(*[values.shape[at] for at in others], count))
     place = as_tensor(fractions.reshape(-1), backend_for([rows])) * (count - 1)
-    below, above, last = rows[..., cast(place, int64)], rows[..., cast(place.ceil(), int64)], rows[..., -1:]
+    below, above, last = rows[..., cast(place, int64)], rows[..., cast(place.ceil(), int64)], rows[..., -1, None]
     share = cast(place - place.floor(), rows.dtype)
     result = where(last.isnan(), last, where(below == above, below, below * (1 - share) + above * share))
     shape = [1 if at in axes else size for at, size in enumerate(values.shape) if keepdims or at not in axes]

@@ -1,0 +1,86 @@
+"""The op cases of composed arithmetic: `einsum` and its relatives, statistics and Fourier transforms."""
+
+from functools import partial
+
+import numpy as np
+
+import monotensor as mt
+from tests.awkward import CUBES, FILLED_CUBES, LENGTHS, LMN, alike, at
+from tests.operands import FLOATS, Case, Operand, between, edges
+from tests.references import wide
+
+EQUATIONS = """
+    lm,mn  lm,nm->nl  lmn,ln->lm  lmn,lmn->l  lmn->nl  m,n  mm  lmm->ml  mnm,n->m  lm,mn,nl->  lm,n,mn,l->ml  lm,ln->
+    lamb,lanb->lmna  ,lm->m
+"""
+
+
+def contractions():
+    for equation in EQUATIONS.split():
+        operands = [
+            Operand(tuple({"a": 2, "b": 5}.get(x, x) for x in term)) for term in equation.split("->")[0].split(",")
+        ]
+        sizes = tuple({name: size for name, size in each.items() if name in equation} for each in CUBES)
+        yield alike(equation, lambda xp, *xs, equation=equation: xp.einsum(equation, *xs), operands, sizes, 64, True)
+    for dtype in ("int8", "bool"):
+        operands = [Operand(("l", "m", "n"), dtype), Operand(("n", 3), dtype)]
+        yield alike(f"einsum {dtype}", lambda xp, a, b: xp.einsum("lmn,nk->km", a, b), operands, CUBES)
+    for name, function in {
+        "ellipsis": lambda xp, a, b: (xp.einsum("...n,...n", a, b), xp.einsum("i...j,...kj->...ik", a[:, None], b)),
+        "broadcast labels": lambda xp, a, b: xp.einsum("lmn,lmk->lnk", a, b[None]),
+        "tensordot": lambda xp, a, b: (xp.tensordot(a, b), xp.tensordot(a, b, ([2], [1])), xp.dot(a, b.T)),
+        "outer": lambda xp, a, b: (xp.outer(a[:2, :2], b), xp.kron(a[:, :2], b[:2]), xp.vecdot(a, b)),
+        "trace": lambda xp, a, b: (xp.trace(a), xp.trace(b, 1)),
+    }.items():
+        yield alike(name, function, [LMN, Operand(("m", "n"))], CUBES, 64, True)
+    operands = [Operand(("m", 3)), Operand((3,))]
+    function = lambda xp, a, b: (xp.cross(a, b), xp.cross(a.T, a.T[::-1], axis=0))  # noqa: E731
+    yield alike("cross", function, operands, at("m", 19, 0, 1), 8, True)
+
+
+def numerics():
+    for dtype in FLOATS:
+        x = Operand(("n",), dtype, edges)
+        yield alike(
+            f"logaddexp {dtype}", lambda xp, a, b: xp.logaddexp(a.clip(max=9), b.clip(max=9)), [x, x], LENGTHS, 4, True
+        )
+        for name, function in {
+            "signs": lambda xp, a, b: (xp.signbit(a), 1 / xp.copysign(a, b), xp.fmod(a, b)),
+            "nan_to_num": lambda xp, a, b: (xp.nan_to_num(a), xp.nan_to_num(b, nan=1, posinf=2, neginf=3)),
+            "isclose": lambda xp, a, b: (xp.isclose(a, b, 0.3), xp.isclose(a, b, atol=0.5, equal_nan=True)),
+        }.items():
+            yield alike(f"{name} {dtype}", function, [x, x], LENGTHS)
+    yield alike("fmod", lambda xp, a, b: xp.fmod(a, b), [Operand(("n",), "int8", edges)] * 2, LENGTHS)
+    yield alike("exp2", lambda xp, x: xp.exp2(x), [Operand(("n",))], LENGTHS, 5)
+    function = lambda xp, x: x + xp.linspace(-1, 2.5, x.shape[0], dtype=x.dtype)  # noqa: E731
+    yield alike("linspace", function, [Operand(("n",))], LENGTHS, 2, True)
+    yield alike("count_nonzero", lambda xp, x: xp.count_nonzero(x > 0, axis=(0, 2)), [LMN], CUBES)
+    small = Operand(("l", "m", "n"), "int8", between(-3, 3))
+    function = lambda xp, x: (xp.cumsum(x), xp.cumprod(x, 1), xp.cumulative_sum(x, axis=2, include_initial=True))  # noqa: E731
+    yield alike("running totals", function, [small], CUBES)
+    reference = lambda x: (np.maximum.accumulate(x, 1), np.minimum.accumulate(x.ravel()))  # noqa: E731
+    yield Case("running extremes", lambda x: (x.cummax(1), x.cummin()), reference, (LMN,), CUBES)
+    reference = wide(lambda x: np.logaddexp.reduce(x * 100, 1))
+    yield Case("logsumexp", lambda x: (x * 100).logsumexp(1), reference, (LMN,), CUBES, 4, True)
+    for order in (0, 1, 2, 3.5, np.inf, -np.inf):
+        function, reference = (partial(norm, ord=order, axis=(0, 2)) for norm in (mt.norm, np.linalg.vector_norm))
+        yield Case(f"norm {order}", function, wide(reference), (LMN,), FILLED_CUBES, 16)
+
+
+def spectra():
+    def pair(x):
+        return x.real, x.imag
+
+    rows = at("m", 3, 0, 1)
+    # One product, two and three stages, odd factors, a prime that is one product, and Bluestein alone and as a stage.
+    for n in (1, 2, 15, 128, 400, 1024, 8192, 1001, 211, 1009, 2 * 409):
+        dtype = "float64" if n in (15, 1001, 1009) else "float32"
+        x, half = Operand(("m", n), dtype), Operand(("m", n // 2 + 1), dtype)
+        peer = lambda xp, x: xp.fft.rfft(x)  # noqa: E731
+        yield Case(f"rfft {n}", mt.fft.rfft, wide(lambda x: pair(np.fft.rfft(x))), (x,), rows, 32, True, peer)
+        function, reference = (lambda *x, n=n: mt.fft.irfft(x, n)), lambda a, b, n=n: np.fft.irfft(a + 1j * b, n)
+        yield Case(f"irfft {n}", function, wide(reference), (half, half), rows, 32, True)
+    function = lambda a, b: (*mt.fft.fft((a, b), 150, 0, "ortho"), *mt.fft.ifft((a, b), 6))  # noqa: E731
+    reference = lambda a, b: (*pair(np.fft.fft(a + 1j * b, 150, 0, "ortho")), *pair(np.fft.ifft(a + 1j * b, 6)))  # noqa: E731
+    sizes = at("m n", (100, 7), (200, 1))
+    yield Case("cut and padded", function, wide(reference), (Operand(("m", "n")),) * 2, sizes, 32, True)
