@@ -10,6 +10,8 @@ from monotensor.nn.checks import check_choice, check_fraction, check_positive, c
 from monotensor.nn.dropout import dropout
 from monotensor.nn.layers import linear
 from monotensor.runtime.errors import DTypeError, ShapeError
+from monotensor.tensors.backend import Backend
+from monotensor.tensors.dispatch import run
 from monotensor.tensors.dtypes import Int
 from monotensor.tensors.functions.creation import arange, zeros
 from monotensor.tensors.functions.elementwise import sigmoid, tanh, where
@@ -18,6 +20,7 @@ from monotensor.tensors.functions.shapes import concat, stack
 from monotensor.tensors.guards import require
 from monotensor.tensors.module import Module
 from monotensor.tensors.plans import planned
+from monotensor.tensors.recurrence import lstm_step
 from monotensor.tensors.symbolic import Shape
 from monotensor.tensors.tensor import AnyTensor, B, D, Tensor
 from monotensor.transforms.control_flow import scan
@@ -125,9 +128,7 @@ class _LongShort(_Recurrence):
 
     @staticmethod
     def _step(drive: AnyTensor, carry: _Carry, w: _Weights) -> _Carry:
-        admit, keep, candidate, emit = linear(carry[0], w.weight_hh, drive).split(4, -1)
-        c = sigmoid(keep) * carry[1] + sigmoid(admit) * tanh(candidate)
-        h = sigmoid(emit) * tanh(c)
+        h, c = lstm_step(drive, carry[0], carry[1], w.weight_hh)
         return [h if w.weight_hr is None else linear(h, w.weight_hr), c]
 
 
@@ -203,6 +204,12 @@ class _Stack(_Recurrence):
     def _sweep(cls, drive: AnyTensor, first: _Carry, valid: AnyTensor | None, reverse: bool, **weights: Any) -> _Carry:
         """The last carry, followed by the output of every step."""
         w = _Weights(**weights)
+        if issubclass(cls, _LongShort) and valid is None and w.weight_hr is None and drive.ndim == 3:
+            rows, steps = (
+                run(Backend.lstm, drive, *first, w.weight_hh.astype(drive.dtype), reverse=reverse),
+                drive.shape[0],
+            )
+            return [rows[steps], rows[steps + 1], rows[:steps]]
 
         def step(carry: _Carry, now: tuple[AnyTensor, AnyTensor | None]) -> tuple[_Carry, AnyTensor]:
             new, live = cls._step(now[0], carry, w), now[1]

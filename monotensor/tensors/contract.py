@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from monotensor.tensors import rules, windows
+from monotensor.tensors import recurrence, rules, windows
 from monotensor.tensors.dtypes import ANY, BITS, BOOL, FLOAT, INT, NUMBER, bool_, int64, limits
 from monotensor.tensors.ops import AnyOp, Elementwise, Op, Reduction, View, composed, elementwise
 from monotensor.tensors.symbolic import product, same
@@ -177,6 +177,7 @@ class ModuleOps(TensorOps):
     conv = Op(windows.conv, windows.plain_conv)
     conv_transpose = Op(windows.conv_transpose, windows.plain_conv_transpose)
     pool = Op(windows.pool, windows.plain_pool)
+    lstm = Op(recurrence.lstm, recurrence.plain_lstm)
 
     @composed(rules.attention)
     def attention(

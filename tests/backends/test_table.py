@@ -43,7 +43,7 @@ def assert_follows_definition(name, *arrays, **attributes):
 
 def test_every_overridden_definition_is_tested_here():
     composed = {name for name in BACKEND.table if OPS[name].definition}
-    assert composed == {"softmax", "layer_norm", "attention", "conv", "pool", "argmax", "argmin"}
+    assert composed == {"softmax", "layer_norm", "attention", "conv", "pool", "lstm", "argmax", "argmin"}
 
 
 @pytest.mark.parametrize("op", [mt.Backend.argmax, mt.Backend.argmin])
@@ -59,6 +59,12 @@ def test_softmax_and_layer_norm(shape):
         assert_follows_definition("softmax", 30 * x, axis=x.ndim - 1)
         assert_follows_definition("layer_norm", x, axes=(x.ndim - 1,), eps=1e-5)
     assert_follows_definition("layer_norm", normal(3, 2, 9), axes=(1, 2), eps=0.1)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_lstm(reverse):
+    for drive in (normal(9, 3, 28), 100 * normal(1, 3, 28), spoilt(normal(9, 3, 28))):
+        assert_follows_definition("lstm", drive, normal(3, 7), -normal(3, 7), normal(28, 7) / 3, reverse=reverse)
 
 
 @pytest.mark.parametrize("causal", [False, True])

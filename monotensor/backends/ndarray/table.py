@@ -4,7 +4,7 @@ from operator import methodcaller
 
 import numpy as np
 
-from monotensor.backends.ndarray import maths, movement, neural, reductions, windows
+from monotensor.backends.ndarray import maths, movement, neural, recurrence, reductions, windows
 from monotensor.backends.ndarray.random import threefry
 from monotensor.tensors.backend import Spelling, Tailored
 
@@ -56,4 +56,5 @@ TABLE: dict[str, Spelling | Tailored] = {name: getattr(np, name) for name in _SA
     "attention": neural.attention,
     "conv": windows.conv,
     "pool": windows.pool,
+    "lstm": recurrence.lstm,
 }

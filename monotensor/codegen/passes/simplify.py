@@ -6,7 +6,7 @@ from monotensor.tensors.backend import Backend
 from monotensor.tensors.dtypes import Float, kind_of
 from monotensor.tensors.graph import INPUT, Graph, Node
 from monotensor.tensors.ops import Reduction, View
-from monotensor.tensors.symbolic import product, same
+from monotensor.tensors.symbolic import Size, product, same
 from monotensor.tensors.tensor import AnyTensor
 
 WIDEST_HEAD = 512  # the attention kernel keeps a few vectors of queries and of results on the stack
@@ -62,6 +62,12 @@ def _view(t: Rewriter, node: Node) -> AnyTensor | None:
     (operand,) = node.operands
     if operand.op is Backend.full:
         return t.full(shape=node.shape, value=operand.attributes["value"], dtype=node.dtype)
+    if node.op is Backend.strided_slice and operand.op is Backend.concat and set(node.attributes["steps"]) == {1}:
+        corner: list[Size] = [0] * len(node.shape)
+        for part in operand.operands:  # a slice that is exactly one of the parts
+            if same(node.attributes["starts"], tuple(corner)) and same(node.shape, part.shape):
+                return t.tensor(part)
+            corner[operand.attributes["axis"]] += part.shape[operand.attributes["axis"]]
     if node.op is Backend.permute:
         axes = node.attributes["axes"]
         if axes == tuple(sorted(axes)):
