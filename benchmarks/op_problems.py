@@ -15,7 +15,8 @@ from benchmarks.timing import Contender
 from tests.operands import Case
 
 OURS = "monotensor"
-_PROBES = (12, 24)  # sizes at which a case is run to see how its results grow
+_MOST_WORK = 30  # for each element: caps the product of the sizes, which is what a contraction or attention costs
+_PROBE = 12  # a case is run at this size and at twice it, to see how its results grow
 
 
 @dataclass(frozen=True)
@@ -47,14 +48,16 @@ def sizes_for(case: Case, elements: int) -> dict[str, int]:
         arrays = case.arrays(dict.fromkeys(case.sizes[0], size), typical=True)
         return [x.size for x in (*arrays, *_results(case.function(*map(mt.tensor, arrays))))]
 
+    # No size goes below those that the case has, which leave room for its windows.
+    least = {name: min(each[name] for each in case.sizes if each[name]) for name in case.sizes[0]}
+    probe = max([_PROBE, *least.values()])
     fitting = [
-        _PROBES[1] * (elements / large) ** (1 / max(round(math.log2(large / small)), 1))
-        for small, large in zip(*map(counts, _PROBES), strict=True)
+        2 * probe * (elements / large) ** (1 / max(round(math.log2(large / small)), 1))
+        for small, large in zip(counts(probe), counts(2 * probe), strict=True)
         if 0 < small < large
     ]
-    # A small problem must still hold a window, or whatever else the case's first sizes leave room for.
-    size = round(min(fitting, default=1))
-    return {name: max(size, min(first, 4)) for name, first in case.sizes[0].items()}
+    fitting.append((_MOST_WORK * elements) ** (1 / max(len(least), 1)))
+    return {name: max(round(min(fitting)), size) for name, size in least.items()}
 
 
 def contenders(case: Case, sizes: dict[str, int], threads: int) -> dict[str, Contender]:
@@ -76,7 +79,8 @@ def _peer(case: Case, library: Library, arrays: list[np.ndarray], ours: tuple[np
             results = [np.asarray(x) for x in _results(function(*inputs))]
         except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
             continue  # the library lacks the operation, or lacks it for this dtype
-        if len(results) == len(ours) and all(map(_agree, ours, results)):
+        parts = [part for x in results for part in ((x.real, x.imag) if x.dtype.kind == "c" else (x,))]
+        if len(parts) == len(ours) and all(map(_agree, ours, parts)):
             lazy = [any(np.may_share_memory(x, given) for given in arrays) or _repeats(x) for x in results]
             return Contender(partial(_materialised, function, library.copy, lazy) if any(lazy) else function, inputs)
     return None

@@ -27,6 +27,7 @@ LIMIT = 1.25  # our time over the faster peer's
 _USUAL_DTYPES = {"float32", "int32"}
 _DTYPE = re.compile(rf"\b({'|'.join(DTYPES)})\b")
 _BATCH_SECONDS = 0.0005  # hides the clock, and mostly escapes other processes
+_LONG_SECONDS = 0.02  # a call this long gains nothing from warm caches
 _ROUNDS, _ROUNDS_IF_SLOW = 2, 8
 _HOPELESS = 4  # a peer that takes this many times as long as the other is not timed again
 
@@ -62,7 +63,7 @@ def _time(contender: Contender, threads: int) -> float:
     calls = 1
     while (seconds := timer.timeit(calls)) < _BATCH_SECONDS / 2:
         calls *= 4
-    return min(seconds, timer.timeit(calls)) / calls
+    return (seconds if seconds > _LONG_SECONDS else min(seconds, timer.timeit(calls))) / calls
 
 
 def race(title: str, calls: Mapping[str, Contender], threads: int) -> Row:
@@ -94,8 +95,8 @@ def compare(options: argparse.Namespace) -> None:
                     rows.append(race(label, calls, options.threads))
                 else:
                     left_out["No peer gave the same result"].append(label)
-        except (mt.ShapeError, IndexError):
-            left_out["Sizes that cannot be scaled"].append(title)
+        except (mt.ShapeError, IndexError, ValueError) as error:
+            left_out["Sizes that cannot be scaled"].append(f"{title} ({type(error).__name__})")
     report(sorted(rows, key=lambda row: -row.ratio), left_out, options.threads)
 
 

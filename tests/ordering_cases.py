@@ -168,7 +168,7 @@ def _sorts():
             partial(order, descending=True, k=k),
             x,
             sizes,
-            peer=plain_top_k(k) if k == 1 else None,
+            peer=plain_top_k(k),
         )
     yield Case("top_k half", lambda x: top_k(x, x.shape[1] // 2), lambda x: order(x, True, x.shape[1] // 2), x, ROWS)
     yield Case("sort of columns", lambda x: sort(-x.T).T, lambda x: np.sort(-x, 0), x, ROWS[:5])
