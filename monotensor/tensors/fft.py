@@ -20,7 +20,7 @@ from monotensor.tensors.functions.operands import as_axis, as_float, as_size, pr
 from monotensor.tensors.functions.padding import pad_axis
 from monotensor.tensors.functions.shapes import concat, moveaxis
 from monotensor.tensors.guards import require
-from monotensor.tensors.symbolic import ceil_div, minimum
+from monotensor.tensors.symbolic import ceil_div, minimum, product
 from monotensor.tensors.tensor import AnyTensor
 
 __all__ = ["fft", "ifft", "irfft", "rfft"]
@@ -30,6 +30,7 @@ Parts: TypeAlias = tuple[AnyTensor, ...]  # the real part, and the imaginary one
 Norm: TypeAlias = Literal["backward", "ortho", "forward"] | None
 
 _RADIX = 128  # the longest transform that is one product: longer ones cost arithmetic, and shorter ones passes
+_LONGEST_FOLDED = 2048  # up to here the twiddles go into the matrices, which saves passes but takes up to 2 MB
 _LARGEST_PRIME = 400  # about where one product costs what Bluestein's two padded transforms do
 
 
@@ -38,12 +39,25 @@ def _roots(turns: NDArray[np.int64], n: int) -> NDArray[np.complex128]:
     return np.asarray(np.exp(2j * np.pi / n * (turns % n)))
 
 
+def _as_real(matrix: NDArray[np.complex128], parts: tuple[int, int], dtype: DType) -> NDArray[Any]:
+    """The real matrix that takes the input's parts, side by side, to the output's."""
+    whole = np.block([[matrix.real, matrix.imag], [-matrix.imag, matrix.real]])
+    return whole[..., : parts[0] * matrix.shape[-2], : parts[1] * matrix.shape[-1]].astype(dtype)
+
+
 @lru_cache(maxsize=64)
 def _matrix(n: int, sign: int, given: int, keep: int, parts: tuple[int, int], dtype: DType) -> NDArray[Any]:
-    """The transform as a real matrix, from the input's parts side by side to the output's."""
-    roots = _roots(sign * np.outer(np.arange(given), np.arange(keep)), n)
-    whole = np.block([[roots.real, roots.imag], [-roots.imag, roots.real]])
-    return whole[: parts[0] * given, : parts[1] * keep].astype(dtype)
+    return _as_real(_roots(sign * np.outer(np.arange(given), np.arange(keep)), n), parts, dtype)
+
+
+@lru_cache(maxsize=16)
+def _two_stages(
+    radix: int, rest: int, sign: int, rows: int, columns: int, parts: tuple[int, int], dtype: DType
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """A matrix that sums over a from the left, and for each c one that turns and sums over b, as in `_transform`."""
+    first = _matrix(radix, sign, rows, radix, (parts[0], 2), dtype).reshape(-1, 2, radix).T.reshape(2 * radix, -1)
+    c, b, d = np.ogrid[:radix, :rest, :columns]
+    return first.copy(), _as_real(_roots(sign * b * (c + d * radix), radix * rest), (2, parts[1]), dtype)
 
 
 def _table(values: NDArray[np.complex128], dtype: DType) -> tuple[NDArray[Any], ...]:
@@ -94,9 +108,17 @@ def _transform(x: Parts, n: int, sign: int, keep: int, parts: int = 2) -> Parts:
     # Cooley and Tukey: with j = a rest + b and k = c + d radix, sum over a, turn by b c, and sum over b.
     rest = n // radix
     rows, columns = int(ceil_div(given, rest)), int(ceil_div(keep, radix))
-    x = tuple(pad_axis(part, len(batch), 0, rows * rest - given).reshape(*batch, rows, rest).mT for part in x)
-    x = _times(_transform(x, radix, sign, radix), _twiddles(radix, rest, sign, dtype))
-    x = _transform(tuple(part.mT for part in x), rest, sign, columns, parts)
+    x = tuple(pad_axis(part, len(batch), 0, rows * rest - given) if rows * rest > given else part for part in x)
+    x = tuple(part.reshape(product(batch), rows, rest) for part in x)
+    if n <= _LONGEST_FOLDED and rest <= _RADIX:
+        stages = _two_stages(radix, rest, sign, rows, columns, (len(x), parts), dtype)
+        first, second = map(backend_for(x).from_numpy, stages)
+        summed = (first @ (concat(x, 1) if len(x) > 1 else x[0])).reshape(product(batch), radix, 2 * rest)
+        both = (summed.swapaxes(0, 1) @ second).swapaxes(0, 1)
+        x = tuple(both[..., at * columns : (at + 1) * columns] for at in range(parts))
+    else:
+        x = _times(_transform(tuple(part.mT for part in x), radix, sign, radix), _twiddles(radix, rest, sign, dtype))
+        x = _transform(tuple(part.mT for part in x), rest, sign, columns, parts)
     return tuple(part.mT.reshape(*batch, columns * radix)[..., :keep] for part in x)
 
 

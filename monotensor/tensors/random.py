@@ -46,6 +46,7 @@ from monotensor.tensors.functions.searching import searchsorted
 from monotensor.tensors.functions.shapes import moveaxis
 from monotensor.tensors.functions.sorting import argsort, topk
 from monotensor.tensors.guards import require
+from monotensor.tensors.plans import planned
 from monotensor.tensors.rules import check_stretches
 from monotensor.tensors.selection import BackendLike, get_backend
 from monotensor.tensors.state import State
@@ -113,11 +114,17 @@ def bits(shape: ShapeLike = (), backend: BackendLike | None = None) -> AnyTensor
     sizes, home = as_shape("a random draw", shape), backend_for_new(backend)
     if not require(product(sizes) <= _WORD, "a random draw"):
         raise ShapeError(f"one random draw has at most 2**32 elements, but the shape is {sizes}; draw it in parts")
-    words = state.value
-    low, high, draws = (home.lift(words[at]) for at in range(3))
-    # When the count of draws wraps, the key moves on.
-    state.value = words + where(words[2] == _WORD - 1, np.array([0, 1, 1], uint32), np.array([0, 0, 1], uint32))
-    return run(Backend.threefry, low, high, draws, cast(home.iota(size=product(sizes)), uint32).reshape(sizes))
+    drawn, state.value = _draw(home.lift(state.value), sizes)
+    return drawn
+
+
+@planned
+def _draw(words: AnyTensor, shape: Shape) -> tuple[AnyTensor, AnyTensor]:
+    """The bits, and the next state. When the count of draws wraps, the key moves on."""
+    home = backend_for([words])
+    counter, place = cast(home.iota(size=product(shape)), uint32).reshape(shape), cast(home.iota(size=3), int32)
+    advanced = (place == 2) | ((place == 1) & (words[2] == _WORD - 1))
+    return run(Backend.threefry, words[0], words[1], words[2], counter), words + advanced
 
 
 def _wide_bits(shape: Shape, home: Backend) -> AnyTensor:
