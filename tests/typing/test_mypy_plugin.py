@@ -178,7 +178,7 @@ def test_ranks_kinds_and_errors_are_those_of_run_time(messages):
 
 def test_results_keep_their_backend_and_new_tensors_fit_any(messages):
     for expression in EXACT:
-        new = re.match(r"mt\.(zeros|ones|full|arange|tensor)\(", expression)
+        new = re.match(r"mt\.(zeros|ones|full|arange|eye|tensor)\(", expression)
         if static := inferred(messages, expression):
             assert static[0] == ("Any" if new else "B"), expression
 
