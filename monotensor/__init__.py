@@ -6,7 +6,16 @@ from typing import TYPE_CHECKING
 from monotensor import nn
 from monotensor.backends.ndarray import NdArray
 from monotensor.io import load, save
-from monotensor.runtime.errors import BackendError, BoundsError, DTypeError, Error, FormatError, ShapeError, TraceError
+from monotensor.runtime.errors import (
+    BackendError,
+    BoundsError,
+    DTypeError,
+    Error,
+    FormatError,
+    OptionError,
+    ShapeError,
+    TraceError,
+)
 from monotensor.tensors import fft, random
 from monotensor.tensors.backend import Backend, TableBackend
 from monotensor.tensors.contract import BoolTensorOps, FloatTensorOps, IntTensorOps, ModuleOps
@@ -238,6 +247,7 @@ __all__ = [
     "K",
     "ModuleOps",
     "NdArray",
+    "OptionError",
     "Param",
     "Session",
     "ShapeError",

@@ -10,6 +10,7 @@ from monotensor.codegen.cpu.schedules import schedule
 from monotensor.codegen.plan import EntryPlan, Plan
 from monotensor.codegen.steps import Branch, Launch, Loop, Place, Step
 from monotensor.codegen.target import Target
+from monotensor.runtime.errors import OptionError
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.ops import View
 from monotensor.tensors.symbolic import LARGEST_SIZE, Dim
@@ -74,4 +75,4 @@ def explain(plan: Plan, target: Target, stage: Stage) -> str:
             return render_program(plan, target)
         case "assembly":
             return assembly(render_program(plan, target), target)
-    raise ValueError(f"there is no stage called {stage!r}; choose from {', '.join(get_args(Stage))}")
+    raise OptionError(f"there is no stage called {stage!r}; choose from {', '.join(get_args(Stage))}")

@@ -3,8 +3,8 @@
 import math
 from typing import Any, Literal
 
-from monotensor.nn.checks import OptionError, check_choice
-from monotensor.runtime.errors import ShapeError
+from monotensor.nn.checks import check_choice
+from monotensor.runtime.errors import OptionError, ShapeError
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.dispatch import run
 from monotensor.tensors.functions.elementwise import clip, expm1, maximum, minimum, sigmoid, tanh, where

@@ -2,16 +2,12 @@
 
 from collections.abc import Collection, Sequence
 
-from monotensor.runtime.errors import BoundsError, DTypeError, Error, ShapeError
+from monotensor.runtime.errors import BoundsError, DTypeError, OptionError, ShapeError
 from monotensor.tensors.dtypes import Int, int64, kind_of
 from monotensor.tensors.functions.creation import arange
 from monotensor.tensors.guards import require
 from monotensor.tensors.symbolic import Size
 from monotensor.tensors.tensor import AnyTensor
-
-
-class OptionError(Error, ValueError):
-    """An option has a value that it cannot take."""
 
 
 def check_choice(what: str, value: object, choices: Collection[object]) -> None:

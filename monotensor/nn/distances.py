@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from monotensor.nn.checks import OptionError
+from monotensor.runtime.errors import OptionError
 from monotensor.tensors.functions.elementwise import maximum
 from monotensor.tensors.functions.operands import AxisLike, as_axis, as_float, promoted
 from monotensor.tensors.module import Module

@@ -9,8 +9,8 @@ from typing import Concatenate, Literal, ParamSpec, TypeAlias
 
 import numpy as np
 
-from monotensor.nn.checks import OptionError, check_choice
-from monotensor.runtime.errors import DTypeError, ShapeError
+from monotensor.nn.checks import check_choice
+from monotensor.runtime.errors import DTypeError, OptionError, ShapeError
 from monotensor.tensors import random
 from monotensor.tensors.functions.creation import full, tensor
 from monotensor.tensors.state import Param, State

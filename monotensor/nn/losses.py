@@ -4,9 +4,9 @@ import math
 from typing import Any, Literal, TypeAlias
 
 from monotensor.nn.activations import relu, softplus_excess
-from monotensor.nn.checks import OptionError, as_integers, check_choice, check_fraction, check_shape, checked_below
+from monotensor.nn.checks import as_integers, check_choice, check_fraction, check_shape, checked_below
 from monotensor.nn.distances import cosine_similarity, pairwise_distance
-from monotensor.runtime.errors import ShapeError
+from monotensor.runtime.errors import OptionError, ShapeError
 from monotensor.tensors.dtypes import Float, Int, kind_of
 from monotensor.tensors.functions.elementwise import maximum, minimum, where
 from monotensor.tensors.functions.indexing import take_along_axis

@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from monotensor.nn.checks import OptionError
-from monotensor.runtime.errors import ShapeError
+from monotensor.runtime.errors import OptionError, ShapeError
 from monotensor.tensors.dispatch import backend_for
 from monotensor.tensors.functions.creation import arange, tensor
 from monotensor.tensors.functions.operands import Operand, as_float, as_tensor

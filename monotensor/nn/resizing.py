@@ -7,10 +7,10 @@ from functools import reduce
 from typing import Any, TypeAlias
 
 from monotensor.nn.adaptive import adaptive_avg_pool
-from monotensor.nn.checks import OptionError, check_choice
+from monotensor.nn.checks import check_choice
 from monotensor.nn.pooling import pooled_axes
 from monotensor.nn.spatial import PerAxis, along, sizes_per_axis
-from monotensor.runtime.errors import ShapeError
+from monotensor.runtime.errors import OptionError, ShapeError
 from monotensor.tensors.dtypes import DType, Float, float32, kind_of
 from monotensor.tensors.functions.creation import arange, full
 from monotensor.tensors.functions.elementwise import add, maximum, where

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self, TypeAlias, overload
 
-from monotensor.nn.checks import OptionError
-from monotensor.runtime.errors import BoundsError, DTypeError
+from monotensor.runtime.errors import BoundsError, DTypeError, OptionError
 from monotensor.tensors.module import Module
 
 _Layer: TypeAlias = Callable[[Any], Any]

@@ -49,3 +49,7 @@ class TraceError(Error, TypeError):
 
 class FormatError(Error, ValueError):
     """A file is damaged, or is not what it should be."""
+
+
+class OptionError(Error, ValueError):
+    """An option has a value that it cannot take."""

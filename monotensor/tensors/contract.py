@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from monotensor.tensors import recurrence, rules, windows
 from monotensor.tensors.dtypes import ANY, BITS, BOOL, FLOAT, INT, NUMBER, bool_, int64, limits
-from monotensor.tensors.ops import AnyOp, Elementwise, Op, Reduction, View, composed, elementwise
+from monotensor.tensors.ops import AnyOp, Elementwise, Op, Reduction, Search, View, composed, elementwise
 from monotensor.tensors.symbolic import product, same
 
 if TYPE_CHECKING:
@@ -71,6 +71,8 @@ class TensorOps(ABC):
     prod = Reduction(rules.reduction(NUMBER), "multiply", lambda dtype: 1)
     max = Reduction(rules.reduction(needs_elements=True), "maximum", lambda dtype: limits(dtype)[0])
     min = Reduction(rules.reduction(needs_elements=True), "minimum", lambda dtype: limits(dtype)[1])
+    argmax = Search(rules.reduction(needs_elements=True, result=int64), max)
+    argmin = Search(rules.reduction(needs_elements=True, result=int64), min)
     matmul = Op(rules.matmul)
     cumulative = Op(rules.like_first)  # along `axis`; `combine` is "add", "multiply", "maximum" or "minimum"
 
@@ -83,20 +85,6 @@ class TensorOps(ABC):
     def stop_gradient(self, x: AnyTensor) -> AnyTensor:
         return x
 
-    @composed(rules.reduction(needs_elements=True, result=int64))
-    def argmax(self: Any, x: AnyTensor, *, axes: Axes) -> AnyTensor:
-        return _first_place_of(self, x.max(axes, keepdims=True), x, *axes)
-
-    @composed(rules.reduction(needs_elements=True, result=int64))
-    def argmin(self: Any, x: AnyTensor, *, axes: Axes) -> AnyTensor:
-        return _first_place_of(self, x.min(axes, keepdims=True), x, *axes)
-
-
-def _first_place_of(backend: IntTensorOps, best: AnyTensor, x: AnyTensor, axis: int) -> AnyTensor:
-    places = backend.iota(size=x.shape[axis]).reshape(x.shape[axis], *[1] * (x.ndim - axis - 1))
-    # Where a row holds a NaN, `best` is NaN and equals nothing: the NaNs themselves are the candidates.
-    return places.masked_fill((x != best) & (x == x), x.shape[axis]).min(axis, keepdims=True)
-
 
 class FloatTensorOps(TensorOps):
     """Operations on `Float` tensors."""
@@ -104,6 +92,7 @@ class FloatTensorOps(TensorOps):
     divide = elementwise(FLOAT)
     sqrt = elementwise(FLOAT)
     exp = elementwise(FLOAT)
+    exp2 = elementwise(FLOAT)
     expm1 = elementwise(FLOAT)
     log = elementwise(FLOAT)
     log1p = elementwise(FLOAT)

@@ -85,7 +85,7 @@ def _is_layer(value: object) -> bool:
 
 
 def _brief(value: Any) -> str:
-    if hasattr(value, "shape") and getattr(value, "ndim", 0):
+    if hasattr(value, "shape") and getattr(value, "ndim", 0) > 0:
         return f"{value.dtype}{list(value.shape)}"
     return value.__name__ if callable(value) and hasattr(value, "__name__") else reprlib.repr(value)
 

@@ -94,10 +94,27 @@ class Reduction(Op[P]):
     """Folds axes with the elementwise operation `combine`, from `identity(dtype)`. The axes stay, with size 1."""
 
     def __init__(
-        self, rule: Callable[Concatenate[AnyOp, P], Type], combine: str, identity: Callable[[DType], float]
+        self,
+        rule: Callable[Concatenate[AnyOp, P], Type],
+        combine: str,
+        identity: Callable[[DType], float],
+        definition: Callable[..., AnyTensor] | None = None,
     ) -> None:
-        super().__init__(rule)
+        super().__init__(rule, definition)
         self.combine, self.identity = combine, identity
+
+
+class Search(Reduction[...]):
+    """Gives the first place along one axis of the value that `extreme` finds, where NaN beats everything."""
+
+    def __init__(self, rule: Callable[..., Type], extreme: Reduction[...]) -> None:
+        def definition(backend: Any, x: AnyTensor, *, axes: tuple[int]) -> AnyTensor:
+            (axis,), best = axes, getattr(backend, extreme.name)(x, axes=axes)
+            places: AnyTensor = backend.iota(size=x.shape[axis]).reshape(x.shape[axis], *[1] * (x.ndim - axis - 1))
+            # Where a row holds a NaN, `best` is NaN and equals nothing: the NaNs themselves are the candidates.
+            return places.masked_fill((x != best) & (x == x), x.shape[axis]).min(axis, keepdims=True)
+
+        super().__init__(rule, extreme.combine, extreme.identity, definition)
 
 
 class Control(Op[...]):

@@ -39,7 +39,7 @@ def _gelu(x):
     return np.where(x == -np.inf, 0, x * share)
 
 
-_UNARY = "exp expm1 log log1p log2 log10 sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"
+_UNARY = "exp exp2 expm1 log log1p log2 log10 sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"
 UNARY = {name: getattr(np, name) for name in _UNARY.split()} | {
     "erf": _erf,
     "gelu": _gelu,

@@ -11,7 +11,8 @@ from monotensor.tensors.backend import Spelling, Tailored
 _SAME_NAME = """
     add subtract multiply divide floor_divide remainder negative abs sign maximum minimum equal not_equal less
     less_equal bitwise_and bitwise_or bitwise_xor bitwise_invert bitwise_left_shift bitwise_right_shift where sqrt exp
-    expm1 log log1p log2 log10 sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh hypot floor ceil trunc
+    exp2 expm1 log log1p log2 log10 sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh hypot floor ceil
+    trunc
 """
 
 TABLE: dict[str, Spelling | Tailored] = {name: getattr(np, name) for name in _SAME_NAME.split()} | {

@@ -249,7 +249,9 @@ class Builder:
         return self._locals[-1]
 
     def _offset(self, offset: Size | Value) -> Value:
-        return offset.convert(self.target.index_dtype) if isinstance(offset, Value) else self.size(offset)
+        if not isinstance(offset, Value):
+            return self.size(offset)
+        return offset if offset.dtype == int32 and offset.lanes > 1 else offset.convert(self.target.index_dtype)
 
     def load(self, buffer: Buffer, offset: Size | Value, lanes: int = 1, mask: Value | None = None) -> Value:
         at = self._offset(offset)

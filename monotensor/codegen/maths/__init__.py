@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from monotensor.codegen.loops.builder import Value
 from monotensor.codegen.maths.division import floor_divide, remainder
-from monotensor.codegen.maths.exponential import cosh, exp, exp_nonpositive, expm1, sigmoid, sinh, tanh
+from monotensor.codegen.maths.exponential import cosh, exp, exp2, exp_nonpositive, expm1, sigmoid, sinh, tanh
 from monotensor.codegen.maths.gaussian import erf, gelu
 from monotensor.codegen.maths.logarithm import acosh, asinh, atanh, log, log1p, log2, log10
 from monotensor.codegen.maths.power import pow
@@ -17,7 +17,7 @@ from monotensor.codegen.maths.trigonometry import acos, asin, atan, atan2, cos, 
 __all__ = ["FUNCTIONS", "exp", "exp_nonpositive", "floor_divide", "pow", "remainder"]
 
 _FLOAT_ONLY: tuple[Callable[..., Value], ...] = (
-    *(exp, expm1, log, log1p, log2, log10, sinh, cosh, tanh, asinh, acosh, atanh),
+    *(exp, exp2, expm1, log, log1p, log2, log10, sinh, cosh, tanh, asinh, acosh, atanh),
     *(sin, cos, tan, asin, acos, atan, atan2, hypot, erf, sigmoid, gelu),
 )
 FUNCTIONS: dict[str, Callable[..., Value]] = {function.__name__: function for function in _FLOAT_ONLY}

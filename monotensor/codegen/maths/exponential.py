@@ -91,6 +91,12 @@ def exp(k: Builder, x: Value) -> Value:
     return octaves.times(_exp_near_zero(k, octaves.rest()))
 
 
+def exp2(k: Builder, x: Value) -> Value:
+    inside = clamped(k, x, *(limit / _LN2 for limit in exp_limits(x)))
+    octaves = Octaves(k, inside, _LN2)
+    return octaves.times(_exp_near_zero(k, (inside - octaves.n) * _LN2))
+
+
 def exp_nonpositive(k: Builder, x: Value) -> Value:
     """`exp`, bit for bit, for x <= 0 and NaN."""
     # `scale` takes any exponent, so it can reach 0 without passing through the flush.

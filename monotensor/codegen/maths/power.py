@@ -5,9 +5,9 @@ from fractions import Fraction
 
 from monotensor.codegen.loops.builder import Builder, Value
 from monotensor.codegen.maths.coefficients import ATANH_REST, EXPM1
-from monotensor.codegen.maths.exponential import Octaves, clamped, exp, exp_limits, ln2_parts
+from monotensor.codegen.maths.exponential import Octaves, clamped, exp_limits, ln2_parts
 from monotensor.codegen.maths.floats import by_dtype, exact_product, exact_sum, parts, polynomial, times_sign
-from monotensor.codegen.maths.logarithm import exponent_and_offset, log, with_log_edges
+from monotensor.codegen.maths.logarithm import exponent_and_offset, with_log_edges
 from monotensor.tensors.dtypes import float32, float64
 
 
@@ -46,9 +46,22 @@ def _exp_of_pair(k: Builder, x: Value, x_low: Value) -> Value:
     return octaves.times(head + rest)
 
 
+def _single_magnitude(k: Builder, base: Value, exponent: Value) -> Value:
+    """In float64, where short Taylor series give the 33 bits that are needed."""
+    octave, offset = exponent_and_offset(k, base)
+    f = offset.convert(float64)
+    s = f / (f + 2)
+    series = polynomial(k, s * s, [2 / (2 * n + 1) / math.log(2) for n in range(6)])
+    power = exponent.convert(float64) * k.mul_add(s, series, with_log_edges(k, base, octave).convert(float64))
+    power = clamped(k, power, -200, 200)
+    octaves = Octaves(k, power, math.log(2))
+    near_one = polynomial(k, power - octaves.n, [math.log(2) ** n / math.factorial(n) for n in range(9)])
+    return octaves.times(near_one, to_the_top=False).convert(float32)
+
+
 def _magnitude(k: Builder, base: Value, exponent: Value) -> Value:
     if base.dtype == float32:
-        return exp(k, exponent.convert(float64) * log(k, base.convert(float64))).convert(float32)
+        return _single_magnitude(k, base, exponent)
     logarithm, logarithm_low = _log_pair(k, base)
     product, product_low = exact_product(k, exponent, logarithm)
     return _exp_of_pair(k, product, k.mul_add(exponent, logarithm_low, product_low))

@@ -5,7 +5,7 @@ from monotensor.codegen.passes.rewrite import Rewriter, rewrite
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.dtypes import Float, kind_of
 from monotensor.tensors.graph import INPUT, Graph, Node
-from monotensor.tensors.ops import Reduction, View
+from monotensor.tensors.ops import Reduction, Search, View
 from monotensor.tensors.symbolic import Size, product, same
 from monotensor.tensors.tensor import AnyTensor
 
@@ -19,7 +19,7 @@ def simplify(graph: Graph, evaluator: Backend) -> Graph:
 
 def expand(t: Rewriter, node: Node) -> AnyTensor | None:
     definition = node.op.definition
-    if definition is None or node.op is COPY or _has_kernel(node):
+    if definition is None or node.op is COPY or isinstance(node.op, Search) or _has_kernel(node):
         return None
     return definition(t, *t.operands(node), **node.attributes)
 
@@ -89,7 +89,7 @@ def _reduction(t: Rewriter, node: Node, op: Reduction[...]) -> AnyTensor | None:
         return t.full(shape=node.shape, value=op.identity(node.dtype), dtype=node.dtype)
     real = [axis for axis in axes if not same(x.shape[axis], 1)]
     if not real:
-        return x
+        return t.full(shape=node.shape, value=0, dtype=node.dtype) if isinstance(op, Search) else x
     gaps = [axis for axis in range(real[0], real[-1]) if axis not in axes and not same(x.shape[axis], 1)]
     if not gaps:
         return None

@@ -55,7 +55,7 @@ def fmod(a: Operand, b: Operand) -> AnyTensor:
 
 @planned
 def exp2(x: Tensor[B, D, Any]) -> Tensor[B, D, Float]:
-    return 2 ** as_float(x)
+    return run(Backend.exp2, as_float(x))
 
 
 @planned

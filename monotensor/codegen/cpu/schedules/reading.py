@@ -23,11 +23,18 @@ from monotensor.codegen.kernels.kinds import Kernel
 from monotensor.codegen.kernels.views import Axis, divisors
 from monotensor.codegen.loops.builder import Builder, Value
 from monotensor.runtime.status import INDEX_OUT_OF_RANGE
-from monotensor.tensors.dtypes import bool_, int64, uint64
-from monotensor.tensors.symbolic import Size, Variable, linear, substitute, variables
+from monotensor.tensors.dtypes import bool_, int32, int64, uint64
+from monotensor.tensors.symbolic import Extreme, Floor, Size, Variable, bounds, linear, substitute, terms, variables
 
 _HEAVY = 60  # cycles a vector, from which a formula keeps the processor busy without several vectors in flight
 _LONGEST_SKIP = 4  # up to this stride, whole vectors and shuffles beat a gather or a scatter
+
+
+def _fits(size: Size, limit: int) -> bool:
+    """Whether a size, and all that is computed on the way to it, is less than the limit in magnitude."""
+    atoms = [atom for monomial, _ in terms(size) for atom in monomial]
+    inside = [part for atom in atoms if isinstance(atom, Floor | Extreme) for part in (atom.left, atom.right)]
+    return all(max(map(abs, bounds(x))) < limit // 2 for x in (size, *atoms)) and all(_fits(x, limit) for x in inside)
 
 
 class Reader:
@@ -127,6 +134,10 @@ class Point:
                 return step, first
         return None, offset
 
+    def _each_lane(self, offset: Size) -> Value:
+        """A vector of offsets. Where they fit 32 bits, one gather takes twice as many."""
+        return self._k.splat(self._k.size(offset, int32 if _fits(offset, 2**31) else None), self._strip.lanes)
+
     def load(self, number: int, at: Size) -> Value:
         k, buffer, offset = self._k, self._reader.buffers[number], self.offset(at)
         lanes, mask = self._strip.lanes, self._strip.mask
@@ -145,7 +156,7 @@ class Point:
                 result = k.shuffle(piece if result is None else result, piece, picks)
             assert result is not None
             return result
-        return k.load(buffer, k.splat(k.size(offset), lanes), lanes, mask)
+        return k.load(buffer, self._each_lane(offset), lanes, mask)
 
     def store(self, value: Value | None = None) -> None:
         """Write the kernel's value, or another one, to where this point's result belongs."""
@@ -159,5 +170,5 @@ class Point:
                 mask = k.constant([(start + lane) % step == 0 for lane in range(lanes)], bool_)
                 k.store(self._reader.buffers[0], first + start, spread, mask)
             return
-        at = first if step == 1 or lanes == 1 else k.splat(k.size(offset), lanes)
+        at = first if step == 1 or lanes == 1 else self._each_lane(offset)
         k.store(self._reader.buffers[0], at, value, self._strip.mask)

@@ -1,100 +1,51 @@
 """The schedules of reductions: vectors along each row, or one column in each lane, whichever is contiguous."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
-from monotensor.codegen.arithmetic import lower
-from monotensor.codegen.cpu.schedules.maps import vector_axis
 from monotensor.codegen.cpu.schedules.reading import Point, Reader
 from monotensor.codegen.cpu.schedules.strips import Strip, strips, tail, tail_lanes, task_grid
+from monotensor.codegen.cpu.schedules.totals import Total, accumulate, total_for
 from monotensor.codegen.kernels.formula import Element, Expr, Fold, Lookup, cost, walk
 from monotensor.codegen.kernels.kinds import Reduce
-from monotensor.codegen.kernels.views import extents, has_stride
+from monotensor.codegen.kernels.views import Axis, extents, has_stride
 from monotensor.codegen.loops.builder import Builder, Cell, Value
-from monotensor.tensors.backend import Backend
 from monotensor.tensors.layout import unflatten
-from monotensor.tensors.symbolic import Size, at_most, bounds, ceil_div, minimum, product, same, variables
-
-_BLOCK = 64  # terms that are added one after another; the sums of blocks are added as a tree
-_BRANCHES = 16
-_LEVELS = 5
+from monotensor.tensors.symbolic import Size, ceil_div, product, same, variables
 
 
 def schedule_reduce(k: Builder, reader: Reader, kernel: Reduce) -> Size:
     folds = [expr for expr in walk(kernel.value) if isinstance(expr, Fold)]
     loads = [expr for expr in walk(kernel.value) if isinstance(expr, Element) and kernel.inner in expr.axes]
-    outer, last = vector_axis(kernel.axes)
-    contiguous = [sum(has_stride(load.offset, each, 1) for load in loads) for each in (kernel.inner, last)]
-    if kernel.inner in variables(kernel.store) or contiguous[0] >= contiguous[1]:
+    # The lanes go along the axis on which most loads are contiguous, even if the few stores then are not.
+    last = max((kernel.inner, *kernel.axes[::-1]), key=lambda axis: sum(has_stride(x.offset, axis, 1) for x in loads))
+    outer = [each for each in kernel.axes if each is not last]
+    if kernel.inner in variables(kernel.store) or last is kernel.inner:
         _Rows(k, reader, kernel, folds).emit()
         row = ceil_div(kernel.inner.extent, reader.lanes) * reader.cost + 16 * len(folds)
         return product(extents(kernel.axes)) * row
-    _columns(k, reader, kernel, folds)
+    _columns(k, reader, kernel, folds, outer, last)
     return product(extents(outer)) * ceil_div(last.extent, reader.lanes) * kernel.inner.extent * reader.cost
 
 
-class _Total:
-    """A running fold, lane by lane."""
-
-    def __init__(self, k: Builder, fold: Fold, lanes: int) -> None:
-        self.k, self.fold = k, fold
-        self.identity = k.constant(fold.op.identity(fold.dtype), fold.dtype, lanes)
-        self.cell = Cell(self.identity)
-
-    def combine(self, so_far: Value, x: Value) -> Value:
-        return lower(self.k, self.fold.op.combine, self.fold.dtype, so_far, x)
-
-    def take(self, x: Value, mask: Value | None = None) -> None:
-        combined = self.combine(self.cell.value, x)
-        self.cell.value = combined if mask is None else self.k.select(mask, combined, self.cell.value)
-
-    def narrowed(self, lanes: int) -> "_Total":
-        total = _Total(self.k, self.fold, lanes)
-        total.cell.value = self.k.fold(self.cell.value, self.combine, lanes)
-        return total
-
-
-def _accumulate(k: Builder, totals: Sequence[_Total], count: Size, step: Callable[[Size], None]) -> None:
-    """Run `step`, which adds to the totals, for each of `range(count)`."""
-    sums = [total for total in totals if total.fold.op is Backend.sum and total.fold.dtype.kind == "f"]
-    if not sums or at_most(count, _BLOCK):
-        if not same(count, 0):
-            with k.loop(count) as number:
-                step(number)
-        return
-    # Rounding errors grow with the number of additions in a row. A level that has taken its share is emptied upward.
-    depth = next((n for n in range(1, _LEVELS) if bounds(count)[1] <= _BLOCK * _BRANCHES**n), _LEVELS)
-    levels = {total: [total.cell, *[Cell(total.identity) for _ in range(depth)]] for total in sums}
-    with k.loop(ceil_div(count, _BLOCK)) as block, ExitStack() as nested:
-        with k.loop(minimum(_BLOCK, count - block * _BLOCK)) as number:
-            step(block * _BLOCK + number)
-        for level in range(depth):
-            if level:
-                nested.enter_context(k.when(k.size((block + 1) % _BRANCHES**level).equals(0)))
-            for total, cells in levels.items():
-                cells[level + 1].value += cells[level].value
-                cells[level].value = total.identity
-    for total, cells in levels.items():
-        total.cell.value = sum((cell.value for cell in cells[2:]), cells[1].value)
-
-
-def _columns(k: Builder, reader: Reader, kernel: Reduce, folds: list[Fold]) -> None:
-    outer, last = vector_axis(kernel.axes)
+def _columns(k: Builder, reader: Reader, kernel: Reduce, folds: list[Fold], outer: list[Axis], last: Axis) -> None:
     wide = reader.widest(last, k.target.vector_registers // 4)
     with task_grid(k, (*extents(outer), ceil_div(last.extent, wide))) as (*index, part):
         place = dict(zip(outer, index, strict=True))
 
-        def take(total: _Total, strip: Strip, known: dict[Expr, Value], step: Size) -> None:
-            total.take(reader.at(place | {kernel.inner: step}, last, strip, known).value(total.fold.parts[0]))
+        def take(total: Total, strip: Strip, known: dict[Expr, Value], step: Size) -> None:
+            total.take(
+                reader.at(place | {kernel.inner: step}, last, strip, known).vector(total.fold.parts[0]), Strip(step, 1)
+            )
 
         for strip in strips(k, last.extent, wide, reader.lanes, part, wide):
             known: dict[Expr, Value] = {}
             for fold in folds:
-                total = _Total(k, fold, strip.lanes)
-                _accumulate(k, [total], kernel.inner.extent, partial(take, total, strip, known))
-                known[fold] = total.cell.value
+                total = total_for(k, fold, strip.lanes)
+                accumulate(k, [total], kernel.inner.extent, partial(take, total, strip, known))
+                known[fold] = total.value
             reader.at(place, last, strip, known).store()
 
 
@@ -149,8 +100,9 @@ class _Rows:
         # carried[p] holds the folds of the row that is about to enter pass p.
         self.carried = [{fold: Cell(k.constant(0, fold.dtype)) for fold in self.folds[:p]} for p in range(depth + 1)]
         with k.pipelined_tasks(product(extents(self.kernel.axes)), depth) as self.stages:
-            totals = {fold: _Total(k, fold, wide) for fold in self.folds}
-            _accumulate(k, list(totals.values()), length // wide, lambda n: self.sweep(Strip(n * wide, wide), totals))
+            totals = {fold: total_for(k, fold, wide) for fold in self.folds}
+            whole = partial(self.sweep_whole, wide, totals)
+            accumulate(k, list(totals.values()), length // wide, whole, may_stop=depth == 1)
             if not same(length % wide, 0):
                 totals = {fold: x.narrowed(tail_lanes(length, wide, reader.lanes)) for fold, x in totals.items()}
                 for strip in tail(k, length, wide, reader.lanes):
@@ -158,7 +110,7 @@ class _Rows:
             for number in reversed(range(len(self.folds))):
                 for fold, cell in self.carried[number + 1].items():
                     new = fold is self.folds[number]
-                    cell.value = totals[fold].narrowed(1).cell.value if new else self.carried[number][fold].value
+                    cell.value = totals[fold].narrowed(1).value if new else self.carried[number][fold].value
             if not self.writes_row:
                 with self.row(depth - 1, depth) as point:
                     point(None, None).store()
@@ -178,13 +130,16 @@ class _Rows:
 
             yield point
 
-    def sweep(self, strip: Strip, totals: dict[Fold, _Total]) -> None:
+    def sweep_whole(self, lanes: int, totals: dict[Fold, Total], number: Size) -> None:
+        self.sweep(Strip(number * lanes, lanes), totals)
+
+    def sweep(self, strip: Strip, totals: dict[Fold, Total]) -> None:
         for number, each in enumerate(self.passes):
             with self.row(number, number) as at:
                 point = at(strip, each.kept)
                 if each.fold is None:
                     point.store()
                     continue
-                totals[each.fold].take(point.vector(each.body), strip.mask)
+                totals[each.fold].take(point.vector(each.body), strip)
                 if each.keep is not None:
                     point.store(point.value(each.keep))
