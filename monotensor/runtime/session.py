@@ -116,6 +116,10 @@ class Entry:
         """Make the inputs and the workspace what the program needs, or say why they cannot be."""
         signature = self._signature
         arrays = [as_array(leaf, info) for leaf, info in zip(leaves, signature["inputs"], strict=True)]
+        result = lane.calls[self._number](tuple(arrays), outputs)
+        if result.__class__ is not int:
+            return result
+        self._raise_if_failed(result)
         workspace, shapes = lane.program.measure(self._number, bind_sizes(signature, arrays))
         for given, info, shape in zip(outputs or (), signature["outputs"], shapes, strict=False):
             check_output(given, info, shape)

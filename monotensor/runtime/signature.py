@@ -75,7 +75,7 @@ def as_array(value: Any, info: ArrayInfo) -> Array:
         array = np.asarray(value)
     except ValueError as error:
         raise ShapeError(f"{name} must be an array, but its rows differ in length") from error
-    if array.dtype.name != wanted.name:
+    if (array.dtype.kind, array.itemsize) != (wanted.kind, wanted.itemsize):
         # Python's numbers have no width of their own.
         literal = not hasattr(value, "dtype") and (not array.size or array.dtype.kind + wanted.kind in ("ff", "if"))
         if not literal and not (array.dtype.kind in "iu" and wanted.kind in "iu"):
@@ -84,7 +84,8 @@ def as_array(value: Any, info: ArrayInfo) -> Array:
         for extreme in (int(array.min()), int(array.max())) if wanted.kind in "iu" and array.size else ():
             if not np.iinfo(wanted).min <= extreme <= np.iinfo(wanted).max:
                 raise DTypeError(f"{name} must be {wanted}, which cannot hold its value {extreme}")
-    return np.require(array, wanted, ["C", "A"]).view(wanted)
+    array = np.asarray(array, wanted, "C")
+    return (array if array.flags.aligned else array.copy()).view(wanted)
 
 
 def bind_sizes(signature: Signature, arrays: Sequence[Array]) -> dict[str, int]:

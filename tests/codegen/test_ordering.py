@@ -25,8 +25,9 @@ def test_the_number_of_threads_changes_no_bit():
 @pytest.mark.parametrize(("shape", "axis"), [((1, 5_000_000), 1), ((1_000_000, 2), 0), ((60_000, 20), 0)])
 def test_long_running_sums_do_not_drift(shape, axis):
     x = np.full(shape, 0.3, np.float32)
-    got = np.moveaxis(mt.specialize(lambda x: cumulative(x, axis, "add"), x)(x), axis, 0)[::997, -1]
-    np.testing.assert_allclose(got, np.arange(1, shape[axis] + 1, 997) * float(x[0, 0]), rtol=1e-6)
+    for path in (Path(), Path(TARGETS[0])):
+        got = np.moveaxis(path(lambda x: cumulative(x, axis, "add"), x), axis, 0)[::997, -1]
+        np.testing.assert_allclose(got, np.arange(1, shape[axis] + 1, 997) * float(x[0, 0]), rtol=1e-6)
 
 
 def test_sorting_keeps_signed_zeros_and_subnormals():

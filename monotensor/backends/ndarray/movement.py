@@ -82,6 +82,12 @@ def dynamic_update_slice(x: Array, update: Array, *starts: Array, axes: Axes) ->
     return result
 
 
+def cumulative(x: Array, axis: int, combine: str) -> Array:
+    """NumPy adds term by term, so a long float32 sum would drift. It is added in float64."""
+    wide = np.float64 if combine == "add" and x.dtype.kind == "f" else x.dtype
+    return COMBINE[combine].accumulate(x, axis, wide).astype(x.dtype, copy=False)
+
+
 def scan(*operands: Array, step: Spelling, carries: int, xs: int, length: int, reverse: bool) -> list[Array]:
     """The loop of a plan, whose `step` is a function of arrays too."""
     carried, sequences, fixed = operands[:carries], operands[carries : carries + xs], operands[carries + xs :]

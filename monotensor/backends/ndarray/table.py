@@ -32,7 +32,7 @@ TABLE: dict[str, Spelling | Tailored] = {name: getattr(np, name) for name in _SA
     "dynamic_slice": movement.dynamic_slice,
     "dynamic_update_slice": movement.dynamic_update_slice,
     "scan": movement.scan,
-    "cumulative": lambda x, axis, combine: movement.COMBINE[combine].accumulate(x, axis, x.dtype),
+    "cumulative": movement.cumulative,
     "sort": np.sort,
     "argsort": reductions.argsort,
     "top_k": reductions.top_k,

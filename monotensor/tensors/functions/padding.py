@@ -11,7 +11,7 @@ from monotensor.runtime.errors import DTypeError, ShapeError
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.dispatch import backend_for, run
 from monotensor.tensors.dtypes import Float, kind_of, limits
-from monotensor.tensors.functions.elementwise import minimum, where
+from monotensor.tensors.functions.elementwise import minimum
 from monotensor.tensors.functions.operands import (
     AxisLike,
     Operand,
@@ -75,8 +75,12 @@ def _constant(x: AnyTensor, widths: Widths, value: Operand) -> AnyTensor:
     backend = backend_for([x, value])
     if (filler := as_tensor(value, backend)).ndim:
         raise ShapeError(f"pad takes one constant, not a tensor of shape {filler.shape}; pad each side on its own")
-    inside = _constant(backend.full(shape=x.shape, value=True, dtype=np.dtype(bool)), widths, False)
-    return where(inside, _constant(x, widths, 0), cast(filler, x.dtype))
+    result = _constant(x, widths, 0)
+    for axis, (before, after) in enumerate(widths):
+        for start, width in ((0, before), (before + x.shape[axis], after)):
+            margin = cast(filler, x.dtype).broadcast_to((*result.shape[:axis], width, *result.shape[axis + 1 :]))
+            result = run(Backend.dynamic_update_slice, result, margin, as_tensor(start, backend), axes=(axis,))
+    return result
 
 
 def _extended(x: AnyTensor, axis: int, before: Size, after: Size, mode: str) -> AnyTensor:

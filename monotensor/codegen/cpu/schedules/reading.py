@@ -19,11 +19,13 @@ from monotensor.codegen.kernels.formula import (
     offsets,
     walk,
 )
-from monotensor.codegen.kernels.kinds import Kernel
+from monotensor.codegen.kernels.kinds import Kernel, Reduce
 from monotensor.codegen.kernels.views import Axis, divisors
 from monotensor.codegen.loops.builder import Builder, Value
+from monotensor.codegen.loops.ir import Buffer
+from monotensor.codegen.maths.floats import has_wide_instructions
 from monotensor.runtime.status import INDEX_OUT_OF_RANGE
-from monotensor.tensors.dtypes import bool_, int32, int64, uint64
+from monotensor.tensors.dtypes import bool_, float32, int32, int64, uint64
 from monotensor.tensors.symbolic import Extreme, Floor, Size, Variable, bounds, linear, substitute, terms, variables
 
 _HEAVY = 60  # cycles a vector, from which a formula keeps the processor busy without several vectors in flight
@@ -45,9 +47,10 @@ class Reader:
         self.buffers = [k.buffer(dtype) for dtype in kernel.buffers]
         exprs = [expr for expr in walk(kernel.value) if expr.axes or expr is kernel.value]
         self.cost = cost(exprs) + 1  # of one stored vector
-        self.lanes = min(
-            k.target.lanes(expr.dtype) for expr in exprs if isinstance(expr, Element | Apply) or expr is kernel.value
-        )
+        vectors = [expr for expr in exprs if isinstance(expr, Element | Apply) or expr is kernel.value]
+        if isinstance(kernel, Reduce):  # its lanes are those of what it folds, however wide its results
+            vectors = [expr for expr in vectors if kernel.inner in expr.axes] or vectors
+        self.lanes = min(k.target.lanes(expr.dtype) for expr in vectors)
 
     def with_result(self, result: Value) -> dict[Expr, Value]:
         """What an epilogue must be told."""
@@ -156,7 +159,21 @@ class Point:
                 result = k.shuffle(piece if result is None else result, piece, picks)
             assert result is not None
             return result
-        return k.load(buffer, self._each_lane(offset), lanes, mask)
+        picked = self._from_register(buffer, offset)
+        return k.load(buffer, self._each_lane(offset), lanes, mask) if picked is None else picked
+
+    def _from_register(self, buffer: Buffer, offset: Size) -> Value | None:
+        """A lookup in a row so short that one register holds it, where the target can permute by a vector."""
+        k, lanes, (index, *others) = self._k, self._strip.lanes, [*self._scattered & variables(offset)] or [None]
+        if index is None or others or buffer.dtype.itemsize != 4 or not has_wide_instructions(k, float32, lanes):
+            return None
+        width = k.target.lanes(float32)
+        match linear(offset, index):
+            case (int(1), first) if index.high < width and self._lane not in variables(first):
+                row = k.load(buffer, first, width, k.first_lanes(index.last + 1, width)).bitcast(float32)
+                table = k.shuffle(row, row, [lane % width for lane in range(lanes)])
+                return k.compute("lookup", k.size(index, int32), table).bitcast(buffer.dtype)
+        return None
 
     def store(self, value: Value | None = None) -> None:
         """Write the kernel's value, or another one, to where this point's result belongs."""

@@ -19,8 +19,12 @@ from monotensor.tensors.symbolic import Size, ceil_div, product, same, variables
 def schedule_reduce(k: Builder, reader: Reader, kernel: Reduce) -> Size:
     folds = [expr for expr in walk(kernel.value) if isinstance(expr, Fold)]
     loads = [expr for expr in walk(kernel.value) if isinstance(expr, Element) and kernel.inner in expr.axes]
-    # The lanes go along the axis on which most loads are contiguous, even if the few stores then are not.
-    last = max((kernel.inner, *kernel.axes[::-1]), key=lambda axis: sum(has_stride(x.offset, axis, 1) for x in loads))
+
+    def contiguous(along: Axis) -> int:
+        return sum(1 << len(load.axes) for load in loads if has_stride(load.offset, along, 1))
+
+    # The lanes go along the axis on which the largest loads are contiguous, even if the few stores then are not.
+    last = max((kernel.inner, *kernel.axes[::-1]), key=contiguous)
     outer = [each for each in kernel.axes if each is not last]
     if kernel.inner in variables(kernel.store) or last is kernel.inner:
         _Rows(k, reader, kernel, folds).emit()
