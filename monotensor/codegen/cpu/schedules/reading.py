@@ -164,10 +164,10 @@ class Point:
 
     def _from_register(self, buffer: Buffer, offset: Size) -> Value | None:
         """A lookup in a row so short that one register holds it, where the target can permute by a vector."""
-        k, lanes, (index, *others) = self._k, self._strip.lanes, [*self._scattered & variables(offset)] or [None]
-        if index is None or others or buffer.dtype.itemsize != 4 or not has_wide_instructions(k, float32, lanes):
+        k, lanes, indices = self._k, self._strip.lanes, self._scattered & variables(offset)
+        if len(indices) != 1 or buffer.dtype.itemsize != 4 or not has_wide_instructions(k, float32, lanes):
             return None
-        width = k.target.lanes(float32)
+        (index,), width = indices, k.target.lanes(float32)
         match linear(offset, index):
             case (int(1), first) if index.high < width and self._lane not in variables(first):
                 row = k.load(buffer, first, width, k.first_lanes(index.last + 1, width)).bitcast(float32)
