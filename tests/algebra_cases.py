@@ -71,15 +71,39 @@ def spectra():
     def pair(x):
         return x.real, x.imag
 
-    rows = at("m", 3, 0, 1)
-    # One product, two and three stages, odd factors, a prime that is one product, and Bluestein alone and as a stage.
-    for n in (1, 2, 15, 128, 400, 1024, 8192, 1001, 211, 1009, 2 * 409):
-        dtype = "float64" if n in (15, 1001, 1009) else "float32"
+    def joined(xp, a, b):
+        return a + 1j * b if xp is np else xp.complex(a, b)
+
+    def real_cases(n, dtype, rows):
         x, half = Operand(("m", n), dtype), Operand(("m", n // 2 + 1), dtype)
         peer = lambda xp, x: xp.fft.rfft(x)  # noqa: E731
-        yield Case(f"rfft {n}", mt.fft.rfft, wide(lambda x: pair(np.fft.rfft(x))), (x,), rows, 32, True, peer)
-        function, reference = (lambda *x, n=n: mt.fft.irfft(x, n)), lambda a, b, n=n: np.fft.irfft(a + 1j * b, n)
-        yield Case(f"irfft {n}", function, wide(reference), (half, half), rows, 32, True)
+        yield Case(f"rfft {n}", mt.fft.rfft, wide(lambda x: pair(peer(np, x))), (x,), rows, 32, True, peer)
+        inverse = lambda xp, *x: xp.fft.irfft(joined(xp, *x), n)  # noqa: E731
+        function = lambda *x: mt.fft.irfft(x, n)  # noqa: E731
+        yield Case(f"irfft {n}", function, wide(partial(inverse, np)), (half, half), rows, 32, True, inverse)
+
+    def complex_case(name, n, dtype, rows):
+        x, peer = Operand(("m", n), dtype), lambda xp, *x: getattr(xp.fft, name)(joined(xp, *x))
+        function, reference = lambda *x: getattr(mt.fft, name)(x), lambda *x: pair(peer(np, *x))
+        return Case(f"{name} {n}", function, wide(reference), (x, x), rows, 32, True, peer)
+
+    # One product; the kernel with even, odd and prime radices, on the stack and in the workspace; Bluestein; and a
+    # length that is split between two kernels. With 35 rows, tasks have several and the last has fewer.
+    for n in (1, 2, 15, 64, 124, 128, 400, 1024, 8192, 1001, 211, 1009, 2 * 409, 12000, 1 << 16):
+        rows = at("m", 3, 0, 1, *[35] * (n in (400, 12000)))
+        yield from real_cases(n, "float64" if n in (15, 124, 1001, 1009, 12000) else "float32", rows)
+    for name, n, dtype in (("fft", 32, "float32"), ("ifft", 360, "float64"), ("fft", 1024, "float32")):
+        yield complex_case(name, n, dtype, at("m", 3, 0, 1))
+    yield complex_case("ifft", 101, "float32", at("m", 3))
+
+    def padded(fft, apart, x, spectrum):
+        real = [fft.rfft(x[..., :given], 96) for given in (1, 2, 37)]
+        return *[part for each in (*real, fft.fft(x, 96)) for part in apart(each)], fft.irfft(spectrum, 96)
+
+    function = lambda a, b: padded(mt.fft, tuple, a.swapaxes(0, 1), (a, b))  # noqa: E731
+    reference = lambda a, b: padded(np.fft, pair, a.swapaxes(0, 1), a + 1j * b)  # noqa: E731
+    operands = (Operand(("m", "n", 40)),) * 2
+    yield Case("short rows of a view", function, wide(reference), operands, at("m n", (3, 2), (1, 5)), 32, True)
     function = lambda a, b: (*mt.fft.fft((a, b), 150, 0, "ortho"), *mt.fft.ifft((a, b), 6))  # noqa: E731
     reference = lambda a, b: (*pair(np.fft.fft(a + 1j * b, 150, 0, "ortho")), *pair(np.fft.ifft(a + 1j * b, 6)))  # noqa: E731
     sizes = at("m n", (100, 7), (200, 1))

@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from monotensor.tensors import recurrence, rules, windows
+from monotensor.tensors import fourier, recurrence, rules, windows
 from monotensor.tensors.dtypes import ANY, BITS, BOOL, FLOAT, INT, NUMBER, bool_, int64, limits
 from monotensor.tensors.ops import AnyOp, Elementwise, Op, Reduction, Search, View, composed, elementwise
 from monotensor.tensors.symbolic import product, same
@@ -119,6 +119,8 @@ class FloatTensorOps(TensorOps):
     ceil = elementwise(FLOAT)
     trunc = elementwise(FLOAT)
     round = elementwise(FLOAT)
+
+    fourier = Op(fourier.fourier, fourier.plain_fourier)
 
     @composed(rules.reduction(FLOAT))
     def mean(self, x: AnyTensor, *, axes: Axes) -> AnyTensor:

@@ -5,6 +5,7 @@ from operator import methodcaller
 import numpy as np
 
 from monotensor.backends.ndarray import maths, movement, neural, recurrence, reductions, windows
+from monotensor.backends.ndarray.fourier import fourier
 from monotensor.backends.ndarray.random import threefry
 from monotensor.tensors.backend import Spelling, Tailored
 
@@ -52,6 +53,7 @@ TABLE: dict[str, Spelling | Tailored] = {name: getattr(np, name) for name in _SA
     "argmax": lambda x, axes: x.argmax(*axes, keepdims=True),
     "argmin": lambda x, axes: x.argmin(*axes, keepdims=True),
     "matmul": reductions.matmul,
+    "fourier": fourier,
     "softmax": neural.softmax,
     "layer_norm": neural.layer_norm,
     "attention": neural.attention,

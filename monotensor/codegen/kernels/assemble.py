@@ -6,8 +6,20 @@ from dataclasses import replace
 from monotensor.codegen.kernels import formula
 from monotensor.codegen.kernels.formula import Expr, offsets, substituted
 from monotensor.codegen.kernels.groups import ROW_WISE, Anchor, Group, Use
-from monotensor.codegen.kernels.kinds import Attention, Depthwise, Kernel, Map, Product, Reduce, RowWise, Scatter, Tiles
+from monotensor.codegen.kernels.kinds import (
+    Attention,
+    Depthwise,
+    Fourier,
+    Kernel,
+    Map,
+    Product,
+    Reduce,
+    RowWise,
+    Scatter,
+    Tiles,
+)
 from monotensor.codegen.kernels.scratch import scratch_for
+from monotensor.codegen.kernels.spectra import Transform
 from monotensor.codegen.kernels.stencils import DEPTHWISE, FROM_TILES, TO_TILES
 from monotensor.codegen.kernels.views import UNPACK, Axis, axes_over, axis, coordinates, divisors, extents, stride
 from monotensor.tensors.backend import Backend
@@ -113,6 +125,8 @@ def assemble(group: Group) -> tuple[Kernel, tuple[Node, ...]]:
         kernel = _tidied(kernel)
         scatters = group.indirect and group.target.op is Backend.scatter
         return Scatter(kernel.buffers, kernel.value, kernel.store, kernel.axes) if scatters else kernel, nodes
+    if row_wise and group.root.op is Backend.fourier:
+        return _fourier(kernel, group.root, group.inner, operands), nodes
     if row_wise:
         return _row_wise(kernel, group.root, group.inner, operands[0]), nodes
     along = group.axes[len(group.outer) :]
@@ -136,6 +150,12 @@ def _row_wise(kernel: Map, node: Node, inner: Axis, source: Expr) -> RowWise:
     rows = _tidied(replace(kernel, value=source, axes=tuple(axes)))
     common = kernel.buffers, kernel.value, rows.store, rows.axes
     return RowWise(*common, inner, place, rows.value, node.op.name, options.get("combine", order))
+
+
+def _fourier(kernel: Map, node: Node, inner: Axis, parts: list[Expr]) -> Fourier:
+    rows = _tidied(replace(kernel, value=formula.Apply(node.dtype, "first", parts=tuple(parts)), axes=kernel.axes[:-1]))
+    common = kernel.buffers, kernel.value, rows.store, rows.axes
+    return Fourier(*common, inner, kernel.axes[-1], rows.value, Transform.of(node))
 
 
 def _anchored(epilogue: Map, anchor: Anchor, operands: list[Expr]) -> Kernel:

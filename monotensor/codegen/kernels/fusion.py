@@ -149,14 +149,15 @@ class _Fuser:
             whole, starts = node.operands[0], dict(zip(node.attributes["axes"], node.operands[1:], strict=True))
             operands = [Use(whole, group.shifted(whole.shape, node.shape, starts, index), loops)]
         elif node.op in ROW_WISE:
-            along, (x,) = node.attributes.get("axis", len(index) - 1), node.operands
-            group.inner = axis("r", x.shape[along])
+            along = node.attributes.get("axis", len(index) - 1)
+            group.inner = axis("r", node.operands[0].shape[along])
             operands = [
                 Use(
                     x,
                     (*index[:along], group.inner.coordinate, *index[along + 1 :]),
                     (*loops[:along], group.inner, *loops[along + 1 :]),
                 )
+                for x in node.operands
             ]
         else:
             operands = [Use(x, unbroadcast(index, x.shape), loops) for x in node.operands]

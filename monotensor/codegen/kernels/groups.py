@@ -26,7 +26,7 @@ UPDATES = (Backend.dynamic_update_slice, Backend.scatter)
 # These are stored by writing each of their parts to its place.
 PLACING = (Backend.concat, Backend.pad, *UPDATES, PACK, COPY)
 # These need a whole row at once, and store it themselves.
-ROW_WISE = (Backend.cumulative, Backend.sort, Backend.argsort, Backend.top_k)
+ROW_WISE = (Backend.cumulative, Backend.sort, Backend.argsort, Backend.top_k, Backend.fourier)
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +74,8 @@ class Group:
     def look_up(self, use: Use, count: Size, *, wraps: bool) -> Size:
         """An element of a tensor as a coordinate in `range(count)`. Only one that comes from data needs a check."""
         source, known = viewed(use.node), None
-        if source.op is Backend.iota:
+        # A scatter takes the elements along an axis of its store to be apart, so where they may meet, data decides.
+        if source.op is Backend.iota and not (self.indirect and _may_overlap(use.node)):
             known = offset_behind(use.node, use.index)
         elif source.op is Backend.full:
             known = source.attributes["value"]
@@ -93,6 +94,15 @@ class Group:
         """The place in the whole of a part's element, where the part starts at offsets from data."""
         moves = {at: self.look_up(Use(x, (), ()), whole[at] - part[at] + 1, wraps=False) for at, x in starts.items()}
         return tuple(coordinate + moves.get(at, 0) for at, coordinate in enumerate(index))
+
+
+def _may_overlap(view: Node) -> bool:
+    """Whether a view may come to one element of its source twice, other than along an axis that it ignores."""
+    while view.op in (Backend.broadcast_to, Backend.permute, Backend.strided_slice):
+        (view,) = view.operands
+    while view.op in (Backend.reshape, Backend.permute, Backend.strided_slice):
+        (view,) = view.operands
+    return view.op is not Backend.iota
 
 
 def _part(node: Node, root: Node, corner: Sequence[Size] | None = None) -> Group:

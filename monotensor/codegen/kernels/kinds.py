@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 
 from monotensor.codegen.kernels.formula import Expr, describe
+from monotensor.codegen.kernels.spectra import Transform
 from monotensor.codegen.kernels.stencils import Matrix
 from monotensor.codegen.kernels.views import Axis
 from monotensor.tensors.dtypes import DType
@@ -97,6 +98,16 @@ class RowWise(Kernel):
     option: str
     stage: str = "pieces"  # which of its launches this is: see `scratch.stages`
     turn: Dim | None = None  # the counter of the loop that repeats the stage
+
+
+@dataclass(frozen=True, eq=False)
+class Fourier(Kernel):
+    """The transform of each row along `inner`, written along `place`. The parts of `source` are the operands."""
+
+    inner: Axis
+    place: Axis
+    source: Expr
+    transform: Transform
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from monotensor.codegen.kernels.kinds import RowWise
+from monotensor.codegen.kernels.spectra import fourier_scratch
 from monotensor.codegen.kernels.views import extents
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.dtypes import DType, bool_, int16, int32, int64, uint8
@@ -132,6 +133,8 @@ def stages(kernel: RowWise) -> list[tuple[str, Size]]:
 
 def scratch_for(node: Node) -> tuple[Type, ...]:
     """The buffers that follow those which the kernel reads."""
+    if node.op is Backend.fourier:
+        return fourier_scratch(node)
     (x,), along = node.operands, node.attributes.get("axis", len(node.shape) - 1)
     rows = product(size for at, size in enumerate(x.shape) if at != along)
     if node.op is Backend.cumulative:

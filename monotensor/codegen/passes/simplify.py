@@ -1,5 +1,6 @@
 """Replaces composed operations by their definitions, and removes the cases that schedules need not know of."""
 
+from monotensor.codegen.kernels.spectra import Transform
 from monotensor.codegen.kernels.views import COPY, stride_of
 from monotensor.codegen.passes.rewrite import Rewriter, rewrite
 from monotensor.tensors.backend import Backend
@@ -51,6 +52,8 @@ def tidy(t: Rewriter, node: Node) -> AnyTensor | None:
 
 
 def _has_kernel(node: Node) -> bool:
+    if node.op is Backend.fourier:
+        return Transform.of(node).has_kernel
     if node.op is not Backend.attention:
         return False
     q, k, v, _, _ = node.operands

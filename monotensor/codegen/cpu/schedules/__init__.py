@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from monotensor.codegen.cpu.schedules.attention import schedule_attention
 from monotensor.codegen.cpu.schedules.decoding import schedule_decoding
+from monotensor.codegen.cpu.schedules.fourier import schedule_fourier
 from monotensor.codegen.cpu.schedules.maps import schedule_map
 from monotensor.codegen.cpu.schedules.product import schedule_product
 from monotensor.codegen.cpu.schedules.reading import Reader
@@ -12,7 +13,17 @@ from monotensor.codegen.cpu.schedules.scans import schedule_scan
 from monotensor.codegen.cpu.schedules.scatter import schedule_scatter
 from monotensor.codegen.cpu.schedules.sorting import schedule_ordering
 from monotensor.codegen.cpu.schedules.stencils import schedule_depthwise, schedule_tiles
-from monotensor.codegen.kernels.kinds import Attention, Depthwise, Kernel, Product, Reduce, RowWise, Scatter, Tiles
+from monotensor.codegen.kernels.kinds import (
+    Attention,
+    Depthwise,
+    Fourier,
+    Kernel,
+    Product,
+    Reduce,
+    RowWise,
+    Scatter,
+    Tiles,
+)
 from monotensor.codegen.loops.builder import Builder
 from monotensor.codegen.loops.ir import Procedure
 from monotensor.codegen.target import Target
@@ -41,6 +52,8 @@ def schedule(kernel: Kernel, target: Target) -> Scheduled:
             cycles = schedule_depthwise(k, reader, kernel)
         case Tiles():
             cycles = schedule_tiles(k, reader, kernel)
+        case Fourier():
+            cycles = schedule_fourier(k, reader, kernel)
         case Scatter():
             cycles = schedule_scatter(k, reader, kernel)
         case RowWise(name="cumulative"):
