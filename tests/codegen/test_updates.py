@@ -53,3 +53,15 @@ def test_a_step_that_updates_one_element_copies_nothing():
     fast = mt.specialize(fibonacci, mt.Spec((mt.Dim("n", min=2),)))
     body = [line for line in fast.explain().splitlines() if line.startswith("    kernel")]
     assert [line.split()[1] for line in body if "[n]" in line] == ["Scatter"]
+
+
+@pytest.mark.parametrize("flat", [False, True])
+def test_threads_do_not_race_on_indices_that_are_overlapping_windows_of_a_range(flat):
+    def overlap_add(frames):
+        places = mt.unfold(mt.arange(2999), 0, 1000, 1)
+        return mt.zeros(2999).at[places.flatten() if flat else places].add(frames.flatten() if flat else frames)
+
+    frames = np.ones((2000, 1000), np.float32)
+    fast = mt.specialize(overlap_add, frames, backend=mt.NdArray(threads=2))
+    assert "b0[g0] = value" in fast.explain("kernels")  # a race is too rare to wait for
+    np.testing.assert_array_equal(fast(frames), np.convolve(np.ones(2000), np.ones(1000)))
