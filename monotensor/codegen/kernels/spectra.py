@@ -9,7 +9,7 @@ from monotensor.tensors.ops import Type
 from monotensor.tensors.symbolic import Size, ceil_div, minimum, product
 
 _SHORTEST = 32  # complex points: fewer leave most lanes empty, and one matrix product is quicker
-_LONGEST = 1 << 14  # more leave the second-level cache, and their tables are slow to compile
+_LONGEST = 1 << 21  # the tables of longer ones are slow to compile
 _LARGEST_STACK = 66 << 10  # bytes, which hold 4096 points in float32
 _STAGGER = 48  # elements between planes, so that the same place in each falls in another cache set
 _TASK_POINTS = 2048  # up to which rows share a task: enough to hide its start, few enough to share evenly

@@ -1,5 +1,6 @@
 """The schedule of Fourier transforms: each row is read into working memory, transformed there, and written out."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from monotensor.codegen.cpu.schedules.butterflies import Complex
 from monotensor.codegen.cpu.schedules.reading import Reader
-from monotensor.codegen.cpu.schedules.stockham import Planes, covering, transform
+from monotensor.codegen.cpu.schedules.stockham import LARGEST_TABLE, Planes, covering, transform
 from monotensor.codegen.cpu.schedules.strips import Strip
 from monotensor.codegen.kernels.kinds import Fourier
 from monotensor.codegen.kernels.views import Axis, extents
@@ -100,11 +101,15 @@ def _untangled(k: Builder, x: Planes, n: int, sign: int, scale: float) -> Iterat
     Here t = sign i exp(sign πi j / n).
     """
     dtype, count = x.buffer.dtype, n // 2 + 1
-    twiddles = Planes.table(k, dtype, scale * sign * 1j * roots(sign * np.arange(count), 2 * n))
+    period = count if count <= LARGEST_TABLE else math.isqrt(count)
+    reach = min(period + k.target.lanes(dtype), count)
+    fine = Planes.table(k, dtype, scale * sign * 1j * roots(sign * np.arange(reach), 2 * n))
+    coarse = Planes.table(k, dtype, roots(sign * np.arange(0, count, period), 2 * n))
     with covering(k, count, k.target.lanes(dtype)) as strip:
         opposite = n - strip.start - (strip.lanes - 1)
         a, b = x.load(strip.start, strip.lanes), x.load(opposite, strip.lanes).reversed().conjugate()
-        even, odd = (a + b).scaled(scale), (a - b) * twiddles.load(strip.start, strip.lanes)
+        even, odd = (a + b).scaled(scale), (a - b) * fine.load(strip.start % period, strip.lanes)
+        odd = odd * coarse.load(strip.start // period) if period < count else odd
         yield strip.start, even + odd
         yield opposite, Complex(even.real - odd.real, odd.imag - even.imag).reversed()
 

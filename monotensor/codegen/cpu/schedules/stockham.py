@@ -6,10 +6,12 @@ its columns are transformed again. Each of Stockham's passes goes from one copy 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +24,10 @@ from monotensor.tensors.dtypes import DType
 from monotensor.tensors.fourier import roots
 from monotensor.tensors.symbolic import Size, minimum
 
+Factors: TypeAlias = Callable[[Size, int, Strip], Complex]  # for a butterfly, and one of its terms
+
 _LARGEST_RADIX = 10  # unless it is prime: larger ones save passes, but spill registers
+LARGEST_TABLE = 4096  # twiddles: more are slow to compile and crowd the cache, so they are made as products
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,12 +75,32 @@ def transform(k: Builder, x: Planes, spare: Planes, n: int, sign: int) -> tuple[
     width = n // height
     x, spare = _columns(k, x, spare, height, width, sign, None)
     _transpose(k, x, spare, height, width)
-    twiddles = Planes.table(k, x.buffer.dtype, roots(sign * np.outer(np.arange(width), np.arange(height)), n))
-    return _columns(k, spare, x, width, height, sign, twiddles)
+    return _columns(k, spare, x, width, height, sign, _twiddles(k, x.buffer.dtype, width, height, sign))
+
+
+def _twiddles(k: Builder, dtype: DType, height: int, width: int, sign: int) -> Factors:
+    """exp(sign 2πi row column / n), where the row is `low + j rest` in the first pass."""
+    n, rest = height * width, height // _radices(height)[0]
+
+    def table(rows: range) -> Callable[[Size, Strip], Complex]:
+        planes = Planes.table(k, dtype, roots(sign * np.outer(rows, np.arange(width)), n))
+        return lambda row, strip: planes.load(row * width + strip.start, strip.lanes)
+
+    if n <= LARGEST_TABLE:
+        whole = table(range(height))
+        return lambda low, j, strip: whole(low + j * rest, strip)
+    period = math.isqrt(rest)
+    fine, middle, coarse = table(range(period)), table(range(0, rest, period)), table(range(0, height, rest))
+
+    def factor(low: Size, j: int, strip: Strip) -> Complex:
+        shared = fine(low % period, strip) * middle(low // period, strip)
+        return shared * coarse(j, strip) if j else shared
+
+    return factor
 
 
 def _columns(
-    k: Builder, x: Planes, y: Planes, height: int, width: int, sign: int, factors: Planes | None
+    k: Builder, x: Planes, y: Planes, height: int, width: int, sign: int, factors: Factors | None
 ) -> tuple[Planes, Planes]:
     """Transform each column of `x * factors`. A pass leaves `radix` times as many columns, that much shorter."""
     dtype = x.buffer.dtype
@@ -84,10 +109,9 @@ def _columns(
         angles = sign * np.outer(np.arange(rest), np.arange(radix))
         twiddles = Planes.table(k, dtype, roots(angles, height)) if rest > 1 else None
         with k.loop(rest) as row, covering(k, width, k.target.lanes(dtype)) as strip:
-            places = [(row + j * rest) * width + strip.start for j in range(radix)]
-            terms = [x.load(at, strip.lanes) for at in places]
+            terms = [x.load((row + j * rest) * width + strip.start, strip.lanes) for j in range(radix)]
             if factors is not None:
-                terms = [term * factors.load(at, strip.lanes) for term, at in zip(terms, places, strict=True)]
+                terms = [term * factors(row, j, strip) for j, term in enumerate(terms)]
             for j, term in enumerate(butterfly(terms, sign)):
                 turned = term * twiddles.load(row * radix + j) if j and twiddles is not None else term
                 y.store((row * radix + j) * width + strip.start, turned)
@@ -132,4 +156,6 @@ def _best_height(n: int, lanes: int) -> int:
         side = _lanes_within(min(height, width), lanes)
         return passes(height, width) + passes(width, height) + 1.5 * side * vectors(height, side) * vectors(width, side)
 
-    return min((height for height in range(2, n) if n % height == 0), key=cost)
+    # A long row is kept nearly square, for small tables. With primes under 6², that still leaves a divisor.
+    heights = range(2, n) if n <= LARGEST_TABLE else range(math.isqrt(n) // 6, math.isqrt(n) + 1)
+    return min((height for height in heights if n % height == 0), key=cost)
