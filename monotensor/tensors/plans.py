@@ -13,6 +13,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from monotensor.tensors import selection
 from monotensor.tensors.backend import TableBackend
 from monotensor.tensors.dispatch import TRANSFORM, Handle
 
@@ -90,8 +91,10 @@ def planned(function: F) -> F:
         plan = plans.get(key := tuple(parts))
         if plan is not None:
             return plan(*natives)
+        default_uses = selection.default_uses
         result = function(*args, **kwargs)
-        note(key, args, kwargs)
+        if selection.default_uses == default_uses:  # the default backend is no part of the key
+            note(key, args, kwargs)
         return result
 
     return cast(F, call)

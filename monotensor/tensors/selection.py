@@ -18,6 +18,7 @@ _ALIASES = {"cpu": "ndarray", "numpy": "ndarray"}
 
 _in_context: ContextVar[BackendLike | None] = ContextVar("backend", default=None)
 _for_process: BackendLike | None = None
+default_uses = 0  # tells a caller whether what it just ran depended on the default
 
 
 @cache
@@ -41,6 +42,8 @@ def chosen_backend() -> BackendLike | None:
 
 def get_backend(backend: BackendLike | None = None) -> Backend:
     """The backend that a name, class or instance stands for, or the default."""
+    global default_uses
+    default_uses += backend is None
     match backend if backend is not None else chosen_backend() or "ndarray":
         case Backend() as instance:
             return instance

@@ -136,3 +136,10 @@ def test_numpy_stays_quiet_in_every_thread_and_keeps_the_users_settings():
     for thread in threads:
         thread.join()
     assert results == [True] * 4
+
+
+def test_a_call_that_depends_on_the_default_backend_follows_it():
+    pair, x = planned(lambda x: (x, mt.zeros(1))), mt.ones(1)
+    assert repeated(pair, x)[1].dtype == "float32"
+    with mt.use_backend(mt.NdArray(float="float64")):
+        assert repeated(pair, x)[1].dtype == "float64"
