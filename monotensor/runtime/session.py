@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Self, TypeAlias
+from typing import Any, NoReturn, Self, TypeAlias
 
 import numpy as np
 
@@ -13,21 +13,25 @@ from .errors import BackendError, BoundsError, DTypeError, ShapeError
 from .memory import allocate
 from .program import Lane, Program
 from .signature import Array, as_array, bind_arguments, bind_sizes, check_output
-from .trees import LEAF, leaves_like, put_together
+from .trees import LEAF, Named, leaves_like, put_together
 
 # Given a call's inputs, gives them as arrays where it can, and the way to make results of the same sort, if any.
 Adapter: TypeAlias = Callable[[list[Any]], tuple[list[Any], Callable[[Array], Any] | None]]
 
 
 class Lanes:
-    """The state of a session, and its idle lanes. With state there is one lane, so holding it is holding the state."""
+    """The state of a session, and its idle lanes: for calls that leave the state alone, and for those that touch it.
+
+    If there is state, the second sort has one lane, so holding it is holding the state.
+    """
 
     def __init__(self, program: Program) -> None:
         self.program: Program | None = program
         self.state = allocate(program.manifest["state_bytes"], "a session's state")
         program.reset(self.state)
-        self.idle = [Lane(program, self.state)]
         self._exclusive = bool(program.manifest["state"])
+        first = [Lane(program, self.state)]
+        self.idle = ([] if self._exclusive else first, first)
 
     def open(self) -> Program:
         if self.program is None:
@@ -36,7 +40,7 @@ class Lanes:
 
     def take(self, touches_state: bool) -> tuple[Lane, list[Lane]]:
         """A lane, and the list to put it back on."""
-        idle, program = self.idle, self.open()
+        idle, program = self.idle[touches_state], self.open()
         try:
             return idle.pop(), idle
         except IndexError:
@@ -44,7 +48,7 @@ class Lanes:
                 raise BackendError(
                     "this session is in use by another call; give each thread its own .session()"
                 ) from None
-            return Lane(program, self.state), [] if self._exclusive else idle
+            return Lane(program, self.state), idle
 
     @contextmanager
     def held(self, touches_state: bool = True) -> Iterator[Lane]:
@@ -56,8 +60,12 @@ class Lanes:
 
     def close(self) -> None:
         # A call that is under way keeps its lane, and with it the code and the weights, until it returns.
-        self.program, self.state, idle, self.idle = None, allocate(0, "no state"), self.idle, []
-        idle.clear()
+        self.program, self.state, idle, self.idle = None, allocate(0, "no state"), self.idle, ([], [])
+        for lanes in idle:
+            lanes.clear()
+
+    def __reduce__(self) -> NoReturn:
+        raise DTypeError("a session or an entry point cannot be pickled; pickle the whole program, or .get_state()")
 
 
 class Entry:
@@ -66,14 +74,13 @@ class Entry:
     def __init__(self, lanes: Lanes, number: int, adapter: Adapter | None) -> None:
         self._lanes, self._number, self._adapter = lanes, number, adapter
         self._signature = signature = lanes.open().manifest["entries"][number]
-        returns = signature["returns"]
+        returns, self._stateful = signature["returns"], signature["stateful"]
         self._plain_inputs = all(tree == LEAF for tree in signature["parameters"].values())
-        self._plain_results = returns == LEAF or returns == {
-            "tuple": [[i, LEAF] for i in range(len(signature["outputs"]))]
-        }
+        flat = {"tuple": [[i, LEAF] for i in range(len(signature["outputs"]))]}
+        self._plain_results = returns in (LEAF, flat) and not isinstance(returns, Named)
 
     def call(self, /, *args: Any, out: Any = None, **named: Any) -> Any:
-        idle = self._lanes.idle
+        idle = self._lanes.idle[self._stateful]
         if out is None and not named and self._plain_inputs:
             try:
                 lane = idle.pop()
@@ -102,7 +109,7 @@ class Entry:
         leaves = list(args) if plain else bind_arguments(signature, args, named)
         leaves, wrap = (leaves, None) if self._adapter is None else self._adapter(leaves)
         outputs = None if out is None else tuple(leaves_like(signature["returns"], out, "out"))
-        lane, home = self._lanes.take(signature["stateful"])
+        lane, home = self._lanes.take(self._stateful)
         try:
             result = lane.calls[self._number](tuple(leaves), outputs)
             if result.__class__ is int:
@@ -165,6 +172,15 @@ class Session:
         """A new session that shares this one's code and weights, with the state that they start with."""
         return Session(self._lanes.open(), self._adapter)
 
+    def __copy__(self) -> Session:
+        """A session that starts from this one's present state."""
+        twin = self.session()
+        twin.set_state(self.get_state())
+        return twin
+
+    def __deepcopy__(self, memo: object) -> Session:
+        return self.__copy__()
+
     def reset(self) -> None:
         """Put the state back as it started."""
         with self._lanes.held() as lane:
@@ -185,6 +201,8 @@ class Session:
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Replace some or all of the state. If any of it does not fit, none is changed."""
+        if not isinstance(state, Mapping):
+            raise DTypeError(f"set_state takes a dict such as get_state gives, not a {type(state).__name__}")
         with self._lanes.held() as lane:
             views, infos = self._views(), {info["name"]: info for info in lane.program.manifest["state"]}
             if unknown := [name for name in state if name not in views]:

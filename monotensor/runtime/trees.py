@@ -10,6 +10,12 @@ Tree: TypeAlias = Any
 LEAF = "tensor"
 
 
+class Named(dict[str, Any]):
+    """The tree of a named tuple. It knows its class, which JSON leaves out."""
+
+    kind: Any
+
+
 def _path(parent: str, key: object) -> str:
     return f"{parent}[{key!r}]"
 
@@ -22,6 +28,10 @@ def take_apart(value: Any, path: str, leaves: list[tuple[str, Any]]) -> Tree:
         return {"dict": [[key, take_apart(item, _path(path, key), leaves)] for key, item in value.items()]}
     if isinstance(value, tuple | list):
         children = [[key, take_apart(item, _path(path, key), leaves)] for key, item in enumerate(value)]
+        if hasattr(value, "_make"):
+            tree = Named(tuple=children)
+            tree.kind = type(value)
+            return tree
         return {"list" if isinstance(value, list) else "tuple": children}
     if value is None:
         return None
@@ -34,6 +44,8 @@ def put_together(tree: Tree, leaves: Iterator[Any]) -> Any:
         return None if tree is None else next(leaves)
     ((kind, children),) = tree.items()
     items = {key: put_together(child, leaves) for key, child in children}
+    if isinstance(tree, Named):
+        return tree.kind._make(items.values())
     return items if kind == "dict" else list(items.values()) if kind == "list" else tuple(items.values())
 
 

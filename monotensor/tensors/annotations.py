@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
-from monotensor.runtime.errors import BackendError, DTypeError, ShapeError
+from monotensor.runtime.errors import BackendError, DTypeError, Error, ShapeError
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.dtypes import Kind, kind_of
 from monotensor.tensors.tensor import Tensor
@@ -36,15 +36,18 @@ def tensor_annotation(hint: object) -> Annotation | None:
 
 
 def hints(function: Callable[..., Any]) -> dict[str, object]:
-    """A function's annotations by parameter. Those naming something that exists only for type checkers are left out."""
+    """A function's annotations by parameter. Text that has no meaning at run time is left out."""
     signature = inspect.signature(function)
     written = {name: parameter.annotation for name, parameter in signature.parameters.items()}
-    scope = getattr(inspect.unwrap(getattr(function, "func", function)), "__globals__", {})
+    body = inspect.unwrap(getattr(function, "func", function))
+    scope = getattr(body if inspect.isroutine(body) else type(body).__call__, "__globals__", {})
     found = {}
     for name, hint in (written | {"return": signature.return_annotation}).items():
         try:
             found[name] = eval(hint, scope) if isinstance(hint, str) else hint
-        except NameError:
+        except Error:
+            raise
+        except (NameError, AttributeError, SyntaxError, TypeError):
             continue
     return found
 

@@ -114,6 +114,10 @@ class Module:
         transform = TRANSFORM.get()
         return self._training if transform is None or transform.training is None else transform.training
 
+    @training.setter
+    def training(self, mode: bool) -> None:
+        self._training = mode
+
     @overload
     def states(self) -> dict[str, State]: ...
     @overload
@@ -130,9 +134,10 @@ class Module:
         return self.states(Param)
 
     def to(self, backend: BackendLike) -> Self:
-        """Move every `State` to a backend."""
-        for state in self.states().values():
-            state.stored = state.stored.to(backend)
+        """Move every `State` to a backend. Inside a transform, which has its own, nothing moves."""
+        if TRANSFORM.get() is None:
+            for state in self.states().values():
+                state.stored = state.stored.to(backend)
         return self
 
     def train(self, mode: bool = True) -> Self:

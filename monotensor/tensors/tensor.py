@@ -134,6 +134,9 @@ class Tensor(Handle, Generic[B, D, K]):
     def __iter__(self) -> Iterator[Tensor[B, Any, K]]:
         return (self[row] for row in range(len(self)))
 
+    def __contains__(self, value: Operand) -> bool:
+        return bool(reductions.any(elementwise.equal(self, value)))
+
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
         raise DTypeError("tensors are immutable; write x = x.at[key].set(value)")
 

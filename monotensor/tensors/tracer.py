@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from monotensor.runtime.errors import TraceError
 from monotensor.tensors.annotations import call_checked
+from monotensor.tensors.attributes import Attributes
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.dispatch import TRANSFORM, Transform, setting
 from monotensor.tensors.dtypes import DType
@@ -52,6 +53,7 @@ class Tracer(Transform):
         self.initial: dict[State, Node] = {}  # the input that stands for each outside State that was touched
         self.written: dict[State, None] = {}  # the outside States that were written, in order
         self.modules: dict[int, Module] = outer.modules if outer else {}
+        self.attributes: Attributes = outer.attributes if outer else Attributes()
         self._values: dict[State, AnyTensor] = {}
         self._nodes: dict[object, Node] = {}
 
@@ -59,6 +61,13 @@ class Tracer(Transform):
     def active(self) -> Iterator[None]:
         with setting(TRANSFORM, self), setting(KNOWLEDGE, self.assumptions):
             yield
+
+    def release(self) -> None:
+        """Let go of what was recorded. A tracer refers to itself, so it would hold the weights until a collection."""
+        for held in vars(self).values():
+            if isinstance(held, dict):
+                held.clear()
+        self.attributes = Attributes()
 
     def tensor(self, node: Node) -> AnyTensor:
         return Tensor(node, self, node.shape, node.dtype)
@@ -123,4 +132,5 @@ class Tracer(Transform):
 
     def call_module(self, module: Module, forward: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         self.modules.setdefault(id(module), module)
+        self.attributes.watch(module, type(module).__name__)
         return call_checked(forward, self.base, *args, **kwargs)

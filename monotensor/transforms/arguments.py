@@ -11,7 +11,7 @@ from monotensor.runtime.errors import DTypeError, ShapeError, TraceError
 from monotensor.runtime.trees import Tree, take_apart
 from monotensor.tensors.annotations import hints, tensor_annotation
 from monotensor.tensors.backend import Backend
-from monotensor.tensors.dtypes import Bool, Int, bool_
+from monotensor.tensors.dtypes import Bool, DType, Int, bool_, float64
 from monotensor.tensors.functions.operands import SCALARS, is_tensor, scalar_dtype
 from monotensor.tensors.symbolic import Dim
 from monotensor.transforms.spec import Spec
@@ -28,13 +28,13 @@ class Arguments:
     keyword_only: frozenset[str]
 
 
-def _as_spec(path: str, value: Any, backend: Backend) -> Spec:
+def _as_spec(path: str, value: Any, backend: Backend, float_dtype: DType) -> Spec:
     if isinstance(value, Spec):
         return value
     if is_tensor(value) or isinstance(value, np.ndarray | np.generic):
         return Spec(value.shape, value.dtype)
     if isinstance(value, SCALARS) and not isinstance(value, Dim):
-        return Spec((), scalar_dtype(value, backend))
+        return Spec((), float_dtype if isinstance(value, float) else scalar_dtype(value, backend))
     raise DTypeError(
         f"{path} must be an mt.Spec or an example array, not {value!r}. A shape goes inside mt.Spec(...); "
         "to fix any other argument, bind it with a lambda or functools.partial"
@@ -81,5 +81,8 @@ def find_arguments(function: Callable[..., Any], specs: Sequence[Any], backend: 
     for name, value in given.items():
         if isinstance(value, tuple) and value and all(isinstance(item, int) for item in value):
             raise DTypeError(f"the spec of {name} is the tuple {value}; write a shape as mt.Spec({value})")
-    found = _one_size_a_name({path: _as_spec(path, value, backend) for path, value in leaves})
+    # A Python float keeps its digits beside a float64 input, as it does in eager code.
+    wide = any(getattr(value, "dtype", bool_) == float64 for _, value in leaves)
+    float_dtype = float64 if wide else backend.float_dtype
+    found = _one_size_a_name({path: _as_spec(path, value, backend, float_dtype) for path, value in leaves})
     return Arguments(trees, found, frozenset(p.name for p in parameters if p.kind is _Kind.KEYWORD_ONLY))

@@ -18,10 +18,11 @@ from monotensor.codegen.memory import byte_size
 from monotensor.codegen.plan import Plan, plan_program
 from monotensor.codegen.source import Source
 from monotensor.codegen.target import best_here, runs_here, variants
-from monotensor.runtime.errors import DTypeError, ShapeError
+from monotensor.runtime.errors import DTypeError, ShapeError, TraceError
 from monotensor.runtime.session import Session
 from monotensor.runtime.signature import Array
-from monotensor.tensors.functions.operands import is_tensor
+from monotensor.tensors.dispatch import TRANSFORM
+from monotensor.tensors.functions.operands import as_shape, is_tensor
 from monotensor.tensors.symbolic import Size, Variable, substitute
 
 _PROFILED_CALLS = 15
@@ -32,6 +33,8 @@ def _tensors_as_arrays(leaves: list[Any]) -> tuple[list[Any], Any]:
     wrap = None
     for number, leaf in enumerate(leaves):
         if is_tensor(leaf):
+            if TRANSFORM.get() is not None:
+                raise TraceError("a specialised program cannot be traced; call the function that it was made from")
             leaves[number], wrap = leaf.backend.to_numpy(leaf), wrap or leaf.backend.from_numpy
     return leaves, wrap
 
@@ -101,6 +104,8 @@ class Specialized(Session):
         plan, signature = self._plan.entries[number], self._lanes.open().manifest["entries"][number]
         if set(sizes) != set(signature["sizes"]):
             raise ShapeError(f"memory_ledger needs the sizes {signature['sizes']}, but got {list(sizes)}")
+        for size in sizes.values():
+            as_shape("memory_ledger", size)
         self._lanes.open().measure(number, sizes)
         ledger: dict[str, Size] = {"weights": self._plan.weight_bytes, "state": self._plan.state_bytes}
         ledger |= {f"workspace {i}": slot.size for i, slot in enumerate(plan.slots)}
@@ -140,6 +145,9 @@ class Specialized(Session):
     def close(self) -> None:
         super().close()
         self._held = None
+
+    def __copy__(self) -> "Specialized":
+        return _unpickled(*self.__reduce__()[1])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (self._plan.source, self._backend, self._target_name, self.get_state())

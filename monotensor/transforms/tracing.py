@@ -2,15 +2,17 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from monotensor.codegen.source import EntryPoint, Source
-from monotensor.runtime.errors import DTypeError
+from monotensor.runtime.errors import DTypeError, TraceError
+from monotensor.runtime.session import Session
 from monotensor.runtime.trees import put_together, take_apart
 from monotensor.tensors.annotations import call_checked
 from monotensor.tensors.backend import Backend
-from monotensor.tensors.functions.operands import as_tensor
+from monotensor.tensors.functions.operands import as_tensor, is_tensor
 from monotensor.tensors.graph import CONSTANT, Graph, Node, in_order
 from monotensor.tensors.guards import Guard
 from monotensor.tensors.module import Module, members
@@ -46,6 +48,8 @@ def trace(entries: Mapping[str, Sequence[Any]], backend: Backend, training: bool
     graph = Graph(*(tuple(node for _, part in parts for node in getattr(part, side)) for side in ("inputs", "outputs")))
     state = {name: state.stored.numpy() for state, name in written.items()}
     untrained = tuple(name for state, name in names.items() if state.untrained)
+    for each in traces:
+        each.tracer.release()
     return Traced(Source(graph, tuple(entry for entry, _ in parts), state), untrained)
 
 
@@ -59,6 +63,8 @@ def _trace_one(
 ) -> _Trace:
     if not callable(function) or isinstance(function, type):
         raise DTypeError(f"specialize needs a function or an instance of a Module, not {function!r}")
+    if isinstance(function, Session):
+        raise DTypeError("this function is already specialised; pass the function or the module that it was made from")
     body = getattr(function, "forward", function) if isinstance(function, Module) else function
     arguments = find_arguments(body, specs, backend)
     tracer = Tracer(backend, training)
@@ -67,10 +73,19 @@ def _trace_one(
     given = {parameter: put_together(tree, supply) for parameter, tree in arguments.parameters.items()}
     named = {parameter: given.pop(parameter) for parameter in arguments.keyword_only & given.keys()}
     leaves: list[tuple[str, Any]] = []
-    with tracer.active():
+    for _, owner in _owners(function):
+        if isinstance(owner, Module):
+            tracer.attributes.watch(owner, type(owner).__name__)
+    with tracer.attributes.kept(), tracer.active():
         returns = take_apart(call_checked(function, backend, *given.values(), **named), "result", leaves)
         results = [tracer.lift(as_tensor(leaf, tracer)).native for _, leaf in leaves]
         updates = {state: tracer.read(state).native for state in tracer.written}
+    for variable, value in _owners(function):
+        if is_tensor(value) and value.backend is tracer:
+            raise TraceError(
+                f"the function assigned a traced tensor to {variable}, which a program would not do at each call; "
+                "keep it in an mt.State and assign its .value, or return it"
+            )
     entry = EntryPoint(name, arguments.parameters, returns, tuple(arguments.specs), len(results), (), (), (), ())
     owners = [*_owners(function), *[(type(module).__name__, module) for module in tracer.modules.values()]]
     return _Trace(entry, tracer, [x.native for x in inputs], results, updates, owners)
@@ -84,8 +99,12 @@ def _owners(function: Any) -> list[tuple[str, object]]:
         return [("", owner)]
     if not inspect.isfunction(function):
         return []
-    closure = inspect.getclosurevars(function)
-    found = sorted((dict(closure.globals) | dict(closure.nonlocals)).items())
+    code, scope = function.__code__, function.__globals__
+    variables = {name: scope[name] for name in code.co_names if name in scope}
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # a variable that is not assigned yet
+            variables[name] = cell.cell_contents
+    found = sorted(variables.items())
     modules = [value for _, value in found if isinstance(value, Module)]
     return [("", module) for module in modules if len(modules) == 1] + list(found)
 

@@ -123,3 +123,9 @@ def test_a_tensor_prints_its_shape_where_its_values_do_not_show_it():
 def test_errors(error, text, mistake):
     with pytest.raises(error, match=text):
         mistake()
+
+
+def test_the_mode_of_one_module_can_be_assigned():
+    model = nn.Sequential(nn.Dropout())
+    model.training = False
+    assert (model.training, model[0].training) == (False, True)

@@ -103,3 +103,7 @@ X, INDEX = mt.zeros((2, 3)), mt.zeros((2, 3), "int64")
 def test_bad_input_is_explained(call, message):
     with pytest.raises(mt.Error, match=message):
         call()
+
+
+def test_membership_looks_at_every_element():
+    assert (3 in mt.arange(6).reshape(2, 3), 6 in mt.arange(6).reshape(2, 3)) == (True, False)

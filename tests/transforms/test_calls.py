@@ -1,9 +1,11 @@
 """What a specialised function accepts, returns and refuses."""
 
+import collections
 import gc
 import json
 import pickle
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -222,3 +224,50 @@ def test_a_pickle_holds_the_graph_and_not_the_code():
     np.testing.assert_array_equal(copy(x), fast(x))
     with pytest.raises(mt.ShapeError, match="n <= 9"):
         copy(rows(10))
+
+
+Pair = collections.namedtuple("Pair", ["low", "high"])
+
+
+def test_named_tuples_keep_their_class():
+    x = np.ones(2, np.float32)
+    fast = mt.specialize(lambda pair: Pair(pair.low - 1, pair.high + 1), Pair(x, x))
+    from_array = mt.specialize(lambda x: Pair(x - 1, x + 1), x)
+    for result in (fast(Pair(x, x)), pickle.loads(pickle.dumps(fast))((x, x)), from_array(x)):
+        assert (result.low[0], result.high[0]) == (0, 2)
+
+
+def test_a_python_float_keeps_its_digits_beside_float64():
+    x = np.ones(1)
+    assert mt.specialize(lambda x, scale: x * scale, x, 1.0)(x, 0.1)[0] == 0.1
+
+
+def test_float64_arrays_are_not_narrowed_inside_a_list_or_a_wrapper():
+    class Table:
+        def __array__(self, dtype=None, copy=None):
+            return np.ones((1, 2))
+
+    fast = mt.specialize(lambda x: x, mt.Spec((1, 2)))
+    for value in ([np.ones(2)], Table()):
+        with pytest.raises(mt.DTypeError, match="must be float32, not float64"):
+            fast(value)
+
+
+def test_the_ledger_takes_only_whole_sizes():
+    with pytest.raises(mt.DTypeError, match="needs integers"):
+        mt.specialize(lambda x: x, mt.Spec(("n",))).memory_ledger(n=2.5)
+
+
+def test_a_dropped_program_and_model_free_their_weights_without_a_collection():
+    gc.collect()
+    gc.disable()
+    tracemalloc.start()
+    try:
+        model = nn.Sequential(nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 256))
+        mt.specialize(model, mt.Spec(("n", 256))).close()
+        del model
+        arrays = tracemalloc.take_snapshot().filter_traces([tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)])
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert sum(trace.size for trace in arrays.traces) < 256 * 256

@@ -1,5 +1,6 @@
 """State in programs: sessions, several entry points, and failed calls."""
 
+import copy
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -144,3 +145,32 @@ def test_overlapping_calls_on_a_stateful_session_are_an_error():
             go_on.set()
         first.result()
     assert fast.get_state()["steps"] == 1
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_goes_on_from_the_same_state_by_itself(duplicate):
+    fast = mt.specialize(Recurrent(), mt.Spec((4,)))
+    for session in (fast.session(), fast):
+        session(STREAMS[0, 0])
+        twin = duplicate(session)
+        assert type(twin) is type(session)
+        np.testing.assert_array_equal(twin(STREAMS[0, 1]), session(STREAMS[0, 1]))
+
+
+def test_parts_of_a_program_say_why_they_cannot_be_pickled():
+    fast = mt.specialize(Recurrent(), mt.Spec((4,)))
+    for part in (fast.session(), fast.run):
+        with pytest.raises(mt.DTypeError, match="pickle the whole program"):
+            pickle.dumps(part)
+    with pytest.raises(mt.DTypeError, match="takes a dict"):
+        fast.set_state(np.zeros(4))
+
+
+def test_a_stateless_call_under_way_does_not_hold_the_state():
+    fast = mt.specialize({"step": (Recurrent(), mt.Spec((4,))), "double": (lambda x: x * 2, mt.Spec((4,)))})
+
+    class Interrupting:
+        def __array__(self, dtype=None, copy=None):
+            return fast.step(STREAMS[0, 0])
+
+    np.testing.assert_array_equal(fast.double(Interrupting()), fast.get_state()["memory.hidden"] * 2)

@@ -1,5 +1,7 @@
 """Symbolic sizes, guards, annotations, and what tracing refuses."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -165,3 +167,81 @@ def test_a_long_chain_needs_no_recursion():
 
     x = np.arange(4, dtype=np.float32)
     np.testing.assert_array_equal(mt.specialize(chain, x)(x), chain(mt.tensor(x)))
+
+
+class Forgetful(nn.Module):
+    def __init__(self, change):
+        self.hidden, self.position, self.keys, self.lazy = mt.zeros(2), 0, [], None
+        self.cell, self.change = mt.State(mt.zeros(2)), change
+
+    def forward(self, x):
+        self.change(self, x)
+        return x
+
+
+@pytest.mark.parametrize(
+    ("path", "change"),
+    [
+        ("hidden", lambda self, x: setattr(self, "hidden", self.hidden + x)),
+        ("position", lambda self, x: setattr(self, "position", self.position + 1)),
+        ("keys.0", lambda self, x: self.keys.append(x)),
+        ("lazy", lambda self, x: setattr(self, "lazy", mt.State(mt.zeros(2)))),
+        ("cell", lambda self, x: setattr(self, "cell", self.cell.value + x)),
+    ],
+)
+def test_a_change_to_a_modules_attributes_is_refused_and_undone(path, change):
+    model = Forgetful(change)
+    before, hidden_away = dict(vars(model)), [model]
+    for function in (model, model.forward, lambda x: model.forward(x), lambda x: hidden_away[0](x)):
+        with pytest.raises(mt.TraceError, match=f"changed Forgetful.{path}, .* mt.State"):
+            mt.specialize(function, ones(2))
+        assert all(value is before[name] for name, value in vars(model).items())
+        assert not model.keys
+
+
+def test_a_traced_value_cannot_be_carried_in_a_variable():
+    total = mt.zeros(2)
+
+    def add(x):
+        nonlocal total
+        total = total + x
+        return total
+
+    with pytest.raises(mt.TraceError, match="assigned a traced tensor to total"):
+        mt.specialize(add, ones(2))
+
+
+def test_moves_modes_and_cached_properties_inside_a_trace_leave_the_module_as_it_was():
+    class Shifted(nn.Linear):
+        @functools.cached_property
+        def shift(self):
+            return mt.arange(2.0)
+
+    model = Shifted(2, 2)
+    fast = mt.specialize(lambda x: model.to("cpu").eval()(x) + model.shift, ones(2))
+    assert model.training
+    np.testing.assert_allclose(fast(ones(2)), model(mt.ones(2)) + model.shift, atol=1e-6)
+
+
+def test_annotations_and_variables_that_mean_nothing_yet_are_ignored():
+    def function(x, y):
+        return x + y if x.ndim else later
+
+    function.__annotations__ = {"x": "a batch of images", "y": "np.Missing", "return": "int[3]"}
+    assert mt.specialize(function, ones(1), ones(1))(ones(1), ones(1)) == 2
+    later = None
+
+
+def test_a_callable_object_is_read_from_its_annotations():
+    class Doubler:
+        def __call__(self, x: "Tensor[B, 1]"):
+            return x * 2
+
+    assert shapes(mt.specialize(Doubler())) == [["x.0"]]
+
+
+def test_a_program_cannot_be_traced():
+    fast = mt.specialize(lambda x: x, ones(2))
+    for function in (fast, lambda x: fast(x)):
+        with pytest.raises(mt.Error, match="that it was made from"):
+            mt.specialize(function, ones(2))

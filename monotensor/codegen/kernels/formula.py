@@ -80,16 +80,17 @@ class Result(Expr):
 def walk(*roots: Expr, stop: Callable[[Expr], bool] = lambda expr: False) -> list[Expr]:
     """Every subexpression once, each after its parts. Those inside an expression for which `stop` holds are skipped."""
     seen: dict[Expr, None] = {}
-
-    def visit(expr: Expr) -> None:
-        if expr not in seen:
-            for part in () if stop(expr) else expr.parts:
-                visit(part)
-            seen[expr] = None
-
     for root in roots:
-        visit(root)
+        _visit(root, stop, seen)
     return list(seen)
+
+
+def _visit(expr: Expr, stop: Callable[[Expr], bool], seen: dict[Expr, None]) -> None:
+    # As a closure it would refer to itself, and hold the weights behind `seen` until a collection.
+    if expr not in seen:
+        for part in () if stop(expr) else expr.parts:
+            _visit(part, stop, seen)
+        seen[expr] = None
 
 
 def offsets(*roots: Expr) -> list[Size]:

@@ -74,9 +74,11 @@ class Rewriter(Tracer):
 
 def rewrite(graph: Graph, base: Backend, *rules: Rule, planned: Mapping[Node, Plan] | None = None) -> Graph:
     """Replay a graph under rules. A change that had to be worked out from the whole graph is `planned` by node."""
-    rewriter = Rewriter(base, rules, planned or {})
+    rewriter = Rewriter(base, rules, dict(planned or {}))
     with rewriter.active():
-        return rewriter.replay(graph, {})
+        rewritten = rewriter.replay(graph, {})
+    rewriter.release()
+    return rewritten
 
 
 def with_bodies(graph: Graph) -> Iterator[Graph]:
