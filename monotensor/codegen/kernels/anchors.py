@@ -8,9 +8,10 @@ from monotensor.codegen.kernels.views import Axis, axes_over, axis, coordinates,
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.graph import Node
 from monotensor.tensors.layout import flatten, regroup, unbroadcast, unflatten
-from monotensor.tensors.symbolic import Shape, product, same
+from monotensor.tensors.symbolic import Shape, at_most, product, same
 
 ANCHORS = (Backend.matmul, Backend.attention, DEPTHWISE, TO_TILES, FROM_TILES)
+_MANY_ROWS = 100  # over which the cost of streaming the right operand once more does not show
 
 
 def storage_order(group: Group, use: Use) -> tuple[int, ...] | None:
@@ -35,8 +36,12 @@ def anchor_for(group: Group, use: Use) -> Anchor:
 
 def _multiplying(node: Node) -> tuple[tuple[Axis, ...], Shape, list[Use]]:
     """The axes are the batch, the result's row and column, the depth and, for attention, the key."""
-    # Against one right operand, every leading axis only adds rows.
-    split = 0 if node.op is Backend.matmul and len(node.operands[1].shape) == 2 else len(node.shape) - 2
+    split = len(node.shape) - 2
+    if node.op is Backend.matmul and len(node.operands[1].shape) == 2:
+        # Against one right operand, every leading axis only adds rows. But if enough rows are fixed, as the places of
+        # an image may be, the axes before them stay a batch, so that the tiles and their offsets are fixed too.
+        fixed = next(at for at in range(len(node.shape)) if isinstance(product(node.shape[at:-1]), int))
+        split = fixed if at_most(_MANY_ROWS, product(node.shape[fixed:-1])) else 0
     batch, rows = axes_over(node.shape[:split], "b"), node.shape[split:-1]
     row, column = axis("m", product(rows)), axis("n", node.shape[-1])
     depth = axis("k", node.operands[0].shape[-1])

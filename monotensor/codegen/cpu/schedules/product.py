@@ -20,7 +20,6 @@ from monotensor.tensors.symbolic import Size, bounds, ceil_div, maximum, minimum
 _BLOCK_TILES = 24  # tiles in a task: more reuses a panel longer, fewer keeps the rows in cache for the next panel
 _ENOUGH_TASKS = 8  # with few panels, blocks shrink until there are this many tasks to share
 _LIGHT_EPILOGUE = 8  # cycles a vector, up to which the epilogue is unrolled over a tile that stays in registers
-_MANY_ROWS = 150  # from here on, computing a few rows twice is cheaper than compiling a tile for each remainder
 
 
 def schedule_product(k: Builder, reader: Reader, kernel: Product) -> Size:
@@ -56,8 +55,6 @@ def _heights(rows: Size) -> list[int]:
         counts = [rows]
     else:
         unit = math.gcd(*[coefficient for _, coefficient in terms(rows)])  # the rows are a multiple of this
-        if unit >= _MANY_ROWS:
-            return [TILE_ROWS]
         first = max(math.ceil(rows.low / unit), 1) * unit
         counts = [n for n in range(first, first + unit * TILE_ROWS**2, unit) if n <= rows.high]
     tiles = [max(math.ceil(n / TILE_ROWS), 1) for n in counts]
@@ -77,10 +74,10 @@ class _Task:
     tiles: Size
 
     def emit(self) -> None:
-        k, total, dtype = self.k, self.kernel.row.extent, self.kernel.left.dtype
-        heights, light = _heights(total), self.reader.cost <= _LIGHT_EPILOGUE
+        k, dtype = self.k, self.kernel.left.dtype
+        heights, light = _heights(self.kernel.row.extent), self.reader.cost <= _LIGHT_EPILOGUE
         # The other heights share one loop for their epilogue, which reads the sums back from the stack.
-        unrolled = [n for n in heights if light and (n == TILE_ROWS or len(heights) <= 2)]
+        unrolled = [n for n in heights if light and (n >= TILE_ROWS - 1 or len(heights) <= 2)]
         with k.loop(self.tiles) as tile:
             row, height = self.rows_of(self.first_tile + tile, heights)
             shared = k.scratch(dtype, TILE_ROWS * PANEL)
@@ -91,21 +88,18 @@ class _Task:
                     for offset in range(rows) if rows in unrolled else ():
                         self.finish(row, offset, sums)
             if unrolled != heights:
-                with k.loop(height % TILE_ROWS if unrolled else height) as line:
+                with k.when(k.size(height) < min(unrolled, default=TILE_ROWS + 1)), k.loop(height) as line:
                     self.finish(row, line, shared)
 
     def rows_of(self, tile: Size, heights: list[int]) -> tuple[Size, Size]:
-        """A tile's first row and its height. The taller tiles come first; if all are alike, the last may overlap."""
+        """A tile's first row and its height. The taller tiles come first."""
         k, total = self.k, self.kernel.row.extent
         if len(heights) == 1:
-            row = tile * heights[0] if same(total % heights[0], 0) else minimum(tile * heights[0], total - heights[0])
-            height: Size = heights[0]
-        else:
-            tiles = ceil_div(total, TILE_ROWS)
-            least, taller = total // tiles, total % tiles
-            row, height = tile * least + minimum(tile, taller), least + minimum(maximum(taller - tile, 0), 1)
-            height = k.bind(k.size(height), TILE_ROWS + 1)
-        return row if isinstance(row, int) else k.bind(k.size(row), total), height
+            return tile * heights[0], heights[0]
+        tiles = ceil_div(total, TILE_ROWS)
+        least, taller = total // tiles, total % tiles
+        row, height = tile * least + minimum(tile, taller), least + minimum(maximum(taller - tile, 0), 1)
+        return k.bind(k.size(row), total), k.bind(k.size(height), TILE_ROWS + 1)
 
     def multiply(self, tile: Size, row: Size, rows: int, sums: Buffer) -> None:
         """Fill `sums` with some rows of the product, a register tile at a time."""
