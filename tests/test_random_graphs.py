@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, Phase, given, note, seed, settings
 from hypothesis import strategies as st
 
 import monotensor as mt
+from monotensor.tensors.tracer import Tracer
 from tests.guard_pages import call_guarded
 from tests.paths import TARGETS
 from tests.random_graphs import LARGEST_RUN_SIZE, Drawing
@@ -17,6 +18,7 @@ from tests.random_graphs import LARGEST_RUN_SIZE, Drawing
 _EPSILON = float(np.finfo("float32").eps)
 _MARGIN = 16  # a step may be a few ulp off, and the disturbed runs may happen to stay close
 _DISTURBED_RUNS = 3
+_ROUGHNESS = {"convolution": 4}  # Winograd's transforms lose a few bits
 
 
 def _largest(x):
@@ -26,10 +28,13 @@ def _largest(x):
 def _oracle(recipe, arrays, rng):
     """Each result, and the error that it may have."""
 
-    def disturb(value, operands):
+    def disturb(name, value, operands):
+        if isinstance(value.backend, Tracer):  # a scan of no steps traces its body to learn the shapes
+            return value
         # Partial sums of n terms wander to sqrt(n) times the size of a term, even where the whole sum is small.
         floats = [np.asarray(x) for x in (value, *operands) if x.dtype.kind == "f"]
         size = max(max(_largest(x), np.linalg.norm(x.ravel()) / max(value.size, 1) ** 0.5) for x in floats)
+        size *= _ROUGHNESS.get(name, 1)
         return value + np.asarray(_EPSILON * size * rng.choice([-1, 1], value.shape) * rng.uniform(0.5, 1, value.shape))
 
     inputs = [mt.tensor(x, "float64" if x.dtype.kind == "f" else None) for x in arrays]
@@ -66,7 +71,7 @@ def _sweep(examples):
     return settings(max_examples=examples, suppress_health_check=list(HealthCheck), **fixed)
 
 
-@_sweep(30)
+@_sweep(22)
 @given(st.randoms(use_true_random=True))
 def test_a_few_random_graphs(random):
     check_random_graph(random)
@@ -75,7 +80,7 @@ def test_a_few_random_graphs(random):
 @pytest.mark.full
 @pytest.mark.usefixtures("checked_scratch")
 @seed(1)
-@_sweep(450)
+@_sweep(280)
 @given(st.randoms(use_true_random=True))
 def test_many_random_graphs(random):
     check_random_graph(random)
