@@ -23,6 +23,12 @@ def test_layers(path):
     assert_agree(path, lambda x: [f(x.clone()) for f in theirs], lambda x: [f(x) for f in ours], x, tolerance=4)
 
 
+def test_burns_spellings():
+    x = mt.tensor([-9.0, -1.0, 0.5, 9.0])
+    assert mt.allclose(nn.hard_sigmoid(x, alpha=0.2, beta=0.4), mt.tensor([0, 0.2, 0.5, 1]))
+    assert mt.allclose(nn.log_sigmoid(x), mt.sigmoid(x).log(), atol=1e-6)
+
+
 def test_the_ends_of_the_range(path):
     inf, nan, x = np.inf, np.nan, np.float32([-np.inf, -3e38, -200, 200, 3e38, np.inf, np.nan])
     ramp = np.maximum(x, 0)
