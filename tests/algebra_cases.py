@@ -87,10 +87,10 @@ def spectra():
         function, reference = lambda *x: getattr(mt.fft, name)(x), lambda *x: pair(peer(np, *x))
         return Case(f"{name} {n}", function, wide(reference), (x, x), rows, 32, True, peer)
 
-    # One product; the kernel with even, odd and prime radices, on the stack and in the workspace; Bluestein; and a
-    # length that is split between two kernels. With 35 rows, tasks have several and the last has fewer.
-    for n in (1, 2, 15, 64, 124, 128, 400, 1024, 8192, 1001, 211, 1009, 2 * 409, 12000, 1 << 16):
-        rows = at("m", 3, 0, 1, *[35] * (n in (400, 12000)))
+    # One product; a row in each lane; a row as a matrix, on the stack and in the workspace; even, odd and prime
+    # radices; factored twiddles; and Bluestein. With 67 rows, tasks have several and the last has fewer.
+    for n in (1, 2, 15, 64, 124, 128, 210, 400, 1024, 8192, 1001, 211, 1009, 2 * 409, 12000, 1 << 16):
+        rows = at("m", 3, 0, 1, *[67] * (n in (128, 400, 12000)))
         yield from real_cases(n, "float64" if n in (15, 124, 1001, 1009, 12000) else "float32", rows)
     for name, n, dtype in (("fft", 32, "float32"), ("ifft", 360, "float64"), ("fft", 1024, "float32")):
         yield complex_case(name, n, dtype, at("m", 3, 0, 1))

@@ -8,7 +8,9 @@ from monotensor.tensors.graph import Node
 from monotensor.tensors.ops import Type
 from monotensor.tensors.symbolic import Size, ceil_div, minimum, product
 
-_SHORTEST = 32  # complex points: fewer leave most lanes empty, and one matrix product is quicker
+_SHORTEST = 8  # complex numbers, or pairs of real ones: for fewer, one matrix product is quicker
+_LONGEST_STACKED = 100  # up to here each lane takes a row: more would not fit the stack, and fill vectors alone
+_STACKED_ROWS = 16  # the lanes of the widest vector
 _LONGEST = 1 << 21  # the tables of longer ones are slow to compile
 _LARGEST_STACK = 66 << 10  # bytes, which hold 4096 points in float32
 _STAGGER = 48  # elements between planes, so that the same place in each falls in another cache set
@@ -42,16 +44,27 @@ class Transform(NamedTuple):
 
     @property
     def has_kernel(self) -> bool:
-        return _SHORTEST <= self.points <= _LONGEST and is_smooth(self.n) and (self.halved or not self.mirrored)
+        long_enough = (self.n if self.parts == 2 and not self.mirrored else self.n // 2) >= _SHORTEST
+        return long_enough and self.points <= _LONGEST and is_smooth(self.n) and (self.halved or not self.mirrored)
+
+    @property
+    def stacked(self) -> int:
+        """The rows that are transformed at once."""
+        return _STACKED_ROWS if self.points <= _LONGEST_STACKED else 1
+
+    @property
+    def pitch(self) -> int:
+        """The room for a row's points and for one more, in whole vectors."""
+        return (self.points // 16 + 1) * 16
 
     @property
     def plane(self) -> int:
-        """The room for the real or the imaginary parts of a row, and for one more."""
-        return -(-self.points // 16) * 16 + _STAGGER
+        """The room for the real or the imaginary parts of the rows."""
+        return self.stacked * self.pitch + _STAGGER
 
     @property
     def room(self) -> int:
-        """Two copies of a row, between which its passes go back and forth."""
+        """Two copies of the rows, between which the passes go back and forth."""
         return 4 * self.plane
 
     def fits_stack(self, dtype: DType) -> bool:
@@ -59,7 +72,9 @@ class Transform(NamedTuple):
 
     def together(self, rows: Size, dtype: DType) -> Size:
         """The rows in a task."""
-        return max(_TASK_POINTS // self.points, 1) if self.fits_stack(dtype) else rows // _MOST_SLOTS + 1
+        if not self.fits_stack(dtype):
+            return rows // _MOST_SLOTS + 1
+        return self.stacked * max(_TASK_POINTS // (self.stacked * self.points), 1)
 
     def tasks(self, rows: Size, dtype: DType) -> Size:
         return ceil_div(rows, self.together(rows, dtype))

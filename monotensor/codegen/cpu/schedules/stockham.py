@@ -1,6 +1,6 @@
-"""The complex Fourier transform of one row in working memory, in passes that all run along whole vectors.
+"""The complex Fourier transform of rows in working memory, in passes that all run along whole vectors.
 
-The row is a matrix. Its columns are transformed, one in each lane; it is transposed and turned by the twiddles; and
+A row is a matrix. Its columns are transformed, one in each lane; it is transposed and turned by the twiddles; and
 its columns are transformed again. Each of Stockham's passes goes from one copy to the other, so the result is in order.
 """
 
@@ -69,13 +69,21 @@ def covering(k: Builder, extent: int, lanes: int) -> Iterator[Strip]:
         )
 
 
-def transform(k: Builder, x: Planes, spare: Planes, n: int, sign: int) -> tuple[Planes, Planes]:
-    """Transform `x`. Give the copy that has the result, and the other one."""
+def transform(k: Builder, x: Planes, spare: Planes, n: int, sign: int) -> Planes:
+    """Transform one row of `x`. Give the copy that has the result."""
     height = _best_height(n, k.target.lanes(x.buffer.dtype))
     width = n // height
     x, spare = _columns(k, x, spare, height, width, sign, None)
-    _transpose(k, x, spare, height, width)
-    return _columns(k, spare, x, width, height, sign, _twiddles(k, x.buffer.dtype, width, height, sign))
+    _transpose(k, x, spare, height, width, (width, height))
+    return _columns(k, spare, x, width, height, sign, _twiddles(k, x.buffer.dtype, width, height, sign))[0]
+
+
+def transform_rows(k: Builder, x: Planes, spare: Planes, n: int, sign: int, rows: int, pitch: int) -> Planes:
+    """Transform several short rows, one in each lane."""
+    _transpose(k, x, spare, rows, n, (pitch, rows))
+    x, spare = _columns(k, spare, x, n, rows, sign, None)
+    _transpose(k, x, spare, n, rows, (rows, pitch))
+    return spare
 
 
 def _twiddles(k: Builder, dtype: DType, height: int, width: int, sign: int) -> Factors:
@@ -119,14 +127,14 @@ def _columns(
     return x, y
 
 
-def _transpose(k: Builder, x: Planes, y: Planes, height: int, width: int) -> None:
+def _transpose(k: Builder, x: Planes, y: Planes, height: int, width: int, pitches: tuple[int, int]) -> None:
     lanes = _lanes_within(min(height, width), k.target.lanes(x.buffer.dtype))
     with k.loop(2) as part, covering(k, width, lanes) as across, covering(k, height, lanes) as down:
-        source = x.start + part * x.plane + down.start * width + across.start
-        target = y.start + part * y.plane + across.start * height + down.start
-        square = [k.load(x.buffer, source + row * width, lanes) for row in range(lanes)]
+        source = x.start + part * x.plane + down.start * pitches[0] + across.start
+        target = y.start + part * y.plane + across.start * pitches[1] + down.start
+        square = [k.load(x.buffer, source + row * pitches[0], lanes) for row in range(lanes)]
         for row, column in enumerate(k.transposed(square)):
-            k.store(y.buffer, target + row * height, column)
+            k.store(y.buffer, target + row * pitches[1], column)
 
 
 @cache
