@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache
+from types import FrameType
 from typing import Any, Literal, Protocol, TypeAlias, TypeVar, final
 
 import numpy as np
@@ -24,8 +26,13 @@ _PROOF_DEPTH = 10  # how many atoms a proof may eliminate: more proves more, in 
 T = TypeVar("T")
 
 
+def _is_traced_user(frame: FrameType) -> bool:
+    """Whether a frame is that of a user's function that is being traced, and not one of the package itself."""
+    return KNOWLEDGE.get() is not None and not frame.f_globals.get("__name__", "").startswith("monotensor.")
+
+
 def _operators(
-    exact: Callable[[Size, Size], T], inexact: Callable[[Any, Any], Any]
+    exact: Callable[[Size, Size], T], inexact: Callable[[Any, Any], Any], *, divides: bool = False
 ) -> tuple[Callable[[Symbolic, Size], T], Callable[[Symbolic, Size], T]]:
     """An operator and its reflection. With a float they need the size's value; a tensor handles them itself."""
 
@@ -36,7 +43,10 @@ def _operators(
             return inexact(other, int(self)) if reflected else inexact(int(self), other)
         elif not isinstance(other, Symbolic):
             return NotImplemented
-        return exact(other, self) if reflected else exact(self, other)
+        a, b = (other, self) if reflected else (self, other)
+        if divides and isinstance(b, Symbolic) and _is_traced_user(sys._getframe(2)) and (known := KNOWLEDGE.get()):
+            known.assume(Condition(1, "<=", b), "a division")
+        return exact(a, b)
 
     return lambda self, other: apply(self, other, False), lambda self, other: apply(self, other, True)
 
@@ -52,13 +62,15 @@ class Symbolic:
     variables: frozenset[Variable]
 
     def __hash__(self) -> int:
+        if _is_traced_user(sys._getframe(1)):  # it would not find the integer that it turns out to be
+            raise TraceError(f"the run-time size {self} cannot be looked up in a set or a dict; compare it with ==")
         return hash(self.key)
 
     __add__, __radd__ = _operators(lambda a, b: _add(a, b), operator.add)
     __sub__, __rsub__ = _operators(lambda a, b: a + -b, operator.sub)
     __mul__, __rmul__ = _operators(lambda a, b: _multiply(a, b), operator.mul)
-    __floordiv__, __rfloordiv__ = _operators(lambda a, b: _divide(a, b), operator.floordiv)
-    __mod__, __rmod__ = _operators(lambda a, b: a - a // b * b, operator.mod)
+    __floordiv__, __rfloordiv__ = _operators(lambda a, b: _divide(a, b), operator.floordiv, divides=True)
+    __mod__, __rmod__ = _operators(lambda a, b: a - a // b * b, operator.mod, divides=True)
     __truediv__, __rtruediv__ = _operators(lambda a, b: int(a) / int(b), operator.truediv)
     __pow__, __rpow__ = _operators(lambda a, b: _power(a, b), operator.pow)
     __le__, __ge__ = _operators(lambda a, b: _compare(a, "<=", b), operator.le)

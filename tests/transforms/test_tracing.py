@@ -62,6 +62,13 @@ def test_a_reshape_that_needs_a_multiple_is_guarded():
         fast(ones(9))
 
 
+def test_dividing_by_a_size_is_guarded():
+    fast = mt.specialize(lambda x: x.sum() + 7 // x.shape[0], mt.Spec(("n",)))
+    assert fast(ones(2)) == 5
+    with pytest.raises(mt.ShapeError, match="for a division"):
+        fast(ones(0))
+
+
 def test_annotations_stand_in_for_specs():
     table, head = nn.Embedding(10, 4), nn.Linear(6, 4)
 
@@ -102,6 +109,7 @@ def test_annotations_are_checked():
         (lambda x: x * x.numpy(), "only at run time"),
         (lambda x: x if x.shape[0] == 3 else -x, "cannot branch on n == 3"),
         (lambda x: x if x.shape[0] > 3 else -x, "cannot branch"),
+        (lambda x: x if x.shape[0] in {2, 3} else -x, "set or a dict"),
         (lambda x: sum(x), "a Python number is needed"),
     ],
 )

@@ -123,7 +123,7 @@ def concat(tensors: Sequence[Tensor[B, D, K]], axis: int = 0) -> Tensor[B, D, K]
 @planned
 def stack(tensors: Sequence[Tensor[B, Any, K]], axis: int = 0) -> Tensor[B, Any, K]:
     """Tensors of one shape joined along a new axis."""
-    return concat([expand_dims(x, axis) for x in tensors], axis)
+    return concat([expand_dims(x, axis) for x in (promoted(list(tensors)) if len(tensors) else ())], axis)
 
 
 @planned
