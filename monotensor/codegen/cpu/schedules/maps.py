@@ -10,6 +10,7 @@ from monotensor.codegen.kernels.formula import Element, Expr, walk
 from monotensor.codegen.kernels.kinds import Kernel
 from monotensor.codegen.kernels.views import Axis, axis, extents, has_stride
 from monotensor.codegen.loops.builder import Builder, Value
+from monotensor.codegen.target import ALIGNMENT
 from monotensor.tensors.symbolic import Size, at_most, ceil_div, maximum, minimum, product, same
 
 TASK_ELEMENTS = 4096  # enough to hide the cost of finding a task's place, and few enough to share evenly
@@ -110,6 +111,9 @@ def _tiled(k: Builder, reader: Reader, outer: list[Axis], across: Axis, last: Ax
             def column(operand: Expr, number: int, strip: Strip = strip) -> Value:
                 inside = strip.mask is None and number < strip.lanes
                 at = strip.start + number if inside else minimum(strip.start + number, last.last)
+                if isinstance(operand, Element):  # the next task's line, since these jumps are no stream
+                    here = reader.at(place | {last: at, across: down.start}).offset(operand.offset)
+                    k.prefetch(reader.buffers[operand.buffer], here + 2 * ALIGNMENT // operand.dtype.itemsize - 1)
                 return reader.at(place | {last: at}, across, down).value(operand)
 
             for operand, square in squares.items():
