@@ -92,7 +92,7 @@ class Drawing:
         return [n if isinstance(n, int | mt.Dim) and self.random.random() < 0.75 else 1 for n in kept]
 
     def fits(self, shape):
-        largest = substitute(product(shape), dict.fromkeys(self.dims, LARGEST_RUN_SIZE))
+        largest = substitute(product(shape), self.largest)
         return len(shape) <= 5 and largest <= _MOST_ELEMENTS
 
     def image(self):
@@ -107,6 +107,7 @@ class Drawing:
         random, recipe = self.random, self.recipe
         if (images := random.random() < 0.25) and self.dims:  # a window needs room
             self.dims = mt.Dim("p", min=1), mt.Dim("q", min=self.choice([1, 3, 7]))
+        self.largest = dict.fromkeys(self.dims, LARGEST_RUN_SIZE)  # sizes cannot be made keys while tracing
         while not self.fits(shape := self.image() if images else [self.size() for _ in range(self.choice(_RANKS))]):
             pass
         self.pool.append(self.input(shape))

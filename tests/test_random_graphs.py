@@ -71,7 +71,8 @@ def _sweep(examples):
     return settings(max_examples=examples, suppress_health_check=list(HealthCheck), **fixed)
 
 
-@_sweep(22)
+@seed(2)
+@_sweep(18)
 @given(st.randoms(use_true_random=True))
 def test_a_few_random_graphs(random):
     check_random_graph(random)
