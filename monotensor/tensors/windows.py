@@ -5,16 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import reduce
+from itertools import groupby
 from itertools import product as combinations
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from monotensor.runtime.errors import ShapeError
 from monotensor.tensors.dtypes import FLOAT, NUMBER, limits
 from monotensor.tensors.guards import require
 from monotensor.tensors.ops import AnyOp, Type, check_kind
-from monotensor.tensors.symbolic import Shape, Size, ceil_div, maximum, product, same
+from monotensor.tensors.symbolic import Shape, Size, maximum, product, same
 
 if TYPE_CHECKING:
+    from monotensor.tensors.backend import Backend
     from monotensor.tensors.tensor import AnyTensor
 
 Ints = tuple[int, ...]
@@ -113,35 +117,49 @@ def conv_transpose(
     return Type((x.shape[0], weight.shape[1] * groups, *sizes), x.dtype)
 
 
-def plain_conv_transpose(
-    backend: Any, x: AnyTensor, weight: AnyTensor, *, stride: Ints, padding: Widths, dilation: Ints, groups: int
-) -> AnyTensor:
-    """One plain convolution gives every phase of the stride as channels, which are then interleaved.
+def _phase_runs(size: int, step: int, gap: int) -> list[tuple[Ints, list[list[int]]]]:
+    """The runs of neighbouring phases that have the same delays, longest delay first, and each one's taps for them."""
+    taps = [[tap for tap in reversed(range(size)) if tap * gap % step == phase] for phase in range(step)]
+    runs = groupby(taps, lambda own: tuple(tap * gap // step for tap in own))
+    return [(delays, list(run)) for delays, run in runs]
 
-    With `taps = ceil(kernel / stride)`:  y[q * stride + phase] = sum over t < taps of x[q - t] w[t * stride + phase]
+
+def plain_conv_transpose(
+    backend: Backend, x: AnyTensor, weight: AnyTensor, *, stride: Ints, padding: Widths, dilation: Ints, groups: int
+) -> AnyTensor:
+    """Plain convolutions give the phases of the stride as channels, which are then interleaved.
+
+        y[q * stride + phase] = sum of x[q - delay] w[tap],  where  tap * dilation = delay * stride + phase
+
+    Phases with the same delays share a convolution. Filling the others up with zero taps would spread a NaN.
     """
     wanted = (x.shape[0], weight.shape[1] * groups, *_spread_sizes(x, weight, stride, padding, dilation))
     rank, inputs, outputs = x.ndim - 2, weight.shape[0] // groups, weight.shape[1]
-    taps = []
-    for axis, (step, gap) in enumerate(zip(stride, dilation, strict=True), 2):
-        length = int(weight.shape[axis])
-        taps.append(int(ceil_div(gap * (length - 1) + 1, step)))
-        spread = padded(backend, weight.unsqueeze(axis + 1), [axis + 1], ((0, gap - 1),)).flatten(axis, axis + 1)
-        spread = spread[(*[slice(None)] * axis, slice(gap * (length - 1) + 1))]
-        weight = padded(backend, spread, [axis], ((0, taps[-1] * step - spread.shape[axis]),))
-    weight = weight.reshape(groups, inputs, outputs, *[n for pair in zip(taps, stride, strict=True) for n in pair])
-    tap_axes = list(range(3, weight.ndim, 2))
-    # The phases come before the channels, so that with the channels last, interleaving moves whole pixels.
-    weight = weight.flip(tap_axes).permute(0, *[axis + 1 for axis in tap_axes], 2, 1, *tap_axes)
-    weight = weight.reshape(groups * math.prod(stride) * outputs, inputs, *taps)
-    around = tuple((n - 1, n - 1) for n in taps)
-    phases = backend.conv(x, weight, stride=(1,) * rank, padding=around, dilation=(1,) * rank, groups=groups)
-    places = phases.shape[2:]
-    phases = phases.reshape(x.shape[0], groups, *stride, outputs, *places)
-    order = [axis for number in range(rank) for axis in (3 + rank + number, 2 + number)]
-    full = phases.permute(0, 1, 2 + rank, *order).reshape(
-        *wanted[:2], *[n * s for n, s in zip(places, stride, strict=True)]
-    )
+    windows = list(zip(map(int, weight.shape[2:]), stride, dilation, strict=True))
+    longest = [gap * (size - 1) // step for size, step, gap in windows]
+    places = [n + delay for n, delay in zip(x.shape[2:], longest, strict=True)]
+
+    def phases(*runs: tuple[Ints, list[list[int]]]) -> AnyTensor:
+        """(batch, places..., groups, phases..., outputs), for one run of phases on each of the first axes."""
+        if len(runs) < rank:
+            parts = [phases(*runs, run) for run in _phase_runs(*windows[len(runs)])]
+            return parts[0] if len(parts) == 1 else backend.concat(*parts, axis=2 + rank + len(runs))
+        shape = (x.shape[0], *places, groups, *[len(taps) for _, taps in runs], outputs)
+        if not all(delays for delays, _ in runs):
+            return backend.full(shape=shape, value=0, dtype=x.dtype)
+        filters = weight.reshape(groups, inputs, *weight.shape[1:])
+        for number, (_, taps) in enumerate(runs):
+            filters = filters.take(np.array(taps), 3 + 2 * number)  # its axis becomes (phases, delays)
+        filters = filters.permute(0, *range(3, filters.ndim, 2), 2, 1, *range(4, filters.ndim, 2))
+        filters = filters.reshape(product(shape[1 + rank :]), inputs, *[len(delays) for delays, _ in runs])
+        around = tuple((delays[0], most - delays[-1]) for (delays, _), most in zip(runs, longest, strict=True))
+        gaps = tuple(delays[0] - delays[1] if delays[1:] else 1 for delays, _ in runs)
+        result: AnyTensor = backend.conv(x, filters, stride=(1,) * rank, padding=around, dilation=gaps, groups=groups)
+        return result.permute(0, *range(2, x.ndim), 1).reshape(shape)
+
+    order = [axis for number in range(1, rank + 1) for axis in (number, 1 + rank + number)]
+    full = phases().permute(0, 1 + rank, 2 + 2 * rank, *order)
+    full = full.reshape(*wanted[:2], *[n * step for n, step in zip(places, stride, strict=True)])
     spans = list(zip(padding, wanted[2:], full.shape[2:], strict=True))
     grown = tuple((maximum(-before, 0), maximum(before + size - has, 0)) for (before, _), size, has in spans)
     starts = [maximum(before, 0) for before, _ in padding]

@@ -65,3 +65,13 @@ def test_use_backend_holds_for_one_thread():
         other.join()
         seen.append(mt.ones(1).dtype)
     assert [*seen, mt.ones(1).dtype] == [mt.float32, mt.float64, mt.float32]
+
+
+def test_set_backend_holds_until_it_is_reset():
+    assert mt.available_backends() == ["ndarray"]
+    mt.set_backend(Counting)
+    try:
+        assert mt.ones(1).backend is mt.get_backend(Counting)
+    finally:
+        mt.set_backend(None)
+    assert mt.get_backend() is mt.get_backend("cpu")

@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 
 import monotensor as mt
@@ -75,3 +76,16 @@ def test_the_op_cases_reach_each_kernel(name, expected):
     (case,) = (case for case in FAMILIES["convolutions"] if case.name == name)
     arrays = case.arrays(case.sizes[0])
     assert expected in mt.specialize(case.bind(list(map(mt.tensor, arrays))), arrays[0]).explain()
+
+
+def test_an_extreme_scale_is_not_folded_into_the_weights():
+    weight, scale = mt.full((4, 4, 1, 1), 1e20), mt.full((4, 1, 1), 1e20)
+    x = np.full((1, 4, 2, 2), 1e-30, np.float32)
+    np.testing.assert_allclose(mt.specialize(lambda x: nn.conv2d(x, weight) * scale, x)(x), 4e10, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("size", "dilation"), [(3, 1), (2, 3), (1, 1)])
+def test_a_transposed_convolution_keeps_a_nan_under_its_kernel(path, size, dilation):
+    weight, x = mt.ones((2, 4, size, size)), np.zeros((1, 2, 5, 5), np.float32)
+    x[0, 0, 2, 2] = np.nan
+    assert np.isnan(path(lambda x: nn.conv_transpose2d(x, weight, stride=2, dilation=dilation), x)).sum() == 4 * size**2

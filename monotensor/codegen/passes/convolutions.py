@@ -25,6 +25,7 @@ from monotensor.tensors.windows import padded, unfolded
 
 _FEW_CHANNELS = 7  # that fill too little of a vector, so that a depthwise filter runs along the rows instead
 _FEW_TAPS = 25
+_DECADES = 15  # a scale further from 1 could take a weight out of range, though the result is in range
 
 
 def _has(graph: Graph, *ops: object) -> bool:
@@ -32,10 +33,15 @@ def _has(graph: Graph, *ops: object) -> bool:
 
 
 def _channel_constant(node: Node, rank: int) -> bool:
-    """Whether a node is a finite constant that varies only from channel to channel."""
+    """Whether a node is a moderate constant that varies only from channel to channel."""
     shape, data = (1,) * (rank - len(node.shape)) + node.shape, viewed(node).data
     plain = len(shape) == rank and all(same(size, 1) for axis, size in enumerate(shape) if axis != 1)
-    return plain and is_constant(node) and data is not None and bool(np.isfinite(data).all())
+    return (
+        plain
+        and is_constant(node)
+        and data is not None
+        and bool((np.abs(np.log10(np.abs(data[data != 0]))) < _DECADES).all())
+    )
 
 
 def fold_scales(graph: Graph, evaluator: Backend) -> Graph:
