@@ -18,7 +18,7 @@ from monotensor.codegen.plan import EntryPlan, Plan
 from monotensor.codegen.steps import Branch, Check, Launch, Loop, Place, Step
 from monotensor.codegen.target import Target
 from monotensor.runtime.abi import symbol
-from monotensor.tensors.symbolic import Size, Symbolic, Variable, bounds, key, minimum
+from monotensor.tensors.symbolic import Size, Symbolic, Variable, at_most, bounds, key, minimum
 
 TIMES = "times"  # in a timed program: each launch adds its nanoseconds to its own element
 _CYCLES_PER_THREAD = 6000  # the least work that repays handing it to another core, and fetching its results back
@@ -131,6 +131,7 @@ class _Run:
             "outputs": outputs,
         }
         self.numbers, self.order = _Numbers(f, plan, sizes), {launch: n for n, launch in enumerate(plan.launches)}
+        self.loops = 0  # how many enclose the step in hand
         self.numbers.check()
         self.ticket, self.status, self.end = f.array([f.number(0)]), f.array([f.number(0, "i32")]), f.label()
         procedures = [kernel.scheduled.procedure for kernel in kernels.values()]
@@ -176,17 +177,23 @@ class _Run:
             f.leave_unless(
                 self.is_true(limit) if isinstance(limit, Place) else counter < self.numbers.of([limit])(limit), done
             )
+            self.loops += 1
             self.block(loop.body)
+            self.loops -= 1
             f.store(counter + 1, cell)
         self.block(loop.after)
 
     def launch(self, launch: Launch, value: Callable[[Size], Operand]) -> None:
         f, kernel = self.f, self.kernels[launch.kernel.key]
         procedure, addresses = kernel.scheduled.procedure, [self.address(place, value) for place in launch.buffers]
-        for number, word in enumerate([*addresses, *[self.numbers.given[size] for size, _ in procedure.sizes]]):
-            f.store(word, self.arguments, number)
+        words = [*addresses, *[self.numbers.given[size] for size, _ in procedure.sizes]]
         task, tasks = Operand("ptr", f"@{kernel.name}"), value(procedure.tasks)
-        if bounds(kernel.threads)[1] > 1:
+        inlined = self.loops > 0 and at_most(kernel.scheduled.cycles, _CYCLES_PER_THREAD)
+        for number, word in enumerate(() if inlined else words):
+            f.store(word, self.arguments, number)
+        if inlined:  # a short step of a loop would notice the call
+            result = f.call("i32", f"{kernel.name}.body", *words, f.number(0), tasks)
+        elif bounds(kernel.threads)[1] > 1:
             result = f.call("i32", "launch", self.pool, self.ticket, task, self.arguments, tasks, value(kernel.threads))
         else:
             result = f.call("i32", task, self.arguments, f.number(0), tasks)
