@@ -41,9 +41,10 @@ def assert_follows_definition(name, *arrays, **attributes):
             np.testing.assert_array_equal(operand, x, "an operand was overwritten")
 
 
-def test_every_overridden_definition_is_tested_here():
+def test_every_overridden_definition_is_tested():
     composed = {name for name in BACKEND.table if OPS[name].definition}
-    assert composed == {"softmax", "layer_norm", "attention", "conv", "pool", "lstm", "argmax", "argmin"}
+    here = {"softmax", "layer_norm", "attention", "conv", "pool", "lstm", "argmax", "argmin"}
+    assert composed == here | {"fourier"}  # which tests/tensors/test_fourier.py holds to its definition
 
 
 @pytest.mark.parametrize("op", [mt.Backend.argmax, mt.Backend.argmin])

@@ -100,17 +100,19 @@ def test_subnormals_are_flushed_inside_a_program_and_nowhere_else():
     assert (tiny * 2 > 0).all()
 
 
-@pytest.mark.parametrize("programs", [150, pytest.param(1000, marks=pytest.mark.full)])
+@pytest.mark.parametrize("programs", [300, pytest.param(1000, marks=pytest.mark.full)])
 def test_dropped_programs_give_their_memory_back(programs):
     grown = run(f"""
         def resident():
             return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
         weights, y = mt.ones(100_000), np.ones(100_000, np.float32)
+        sizes = []
         for step in range({programs}):
             assert mt.specialize(lambda y: y * weights + step, y)(y)[0] == step + 1
-            if step == {programs // 3}:
-                before = resident()
-        print((resident() - before) // (step - {programs // 3}))
+            sizes.append(resident())
+        # The least of each third, since the heap grows and shrinks by whole buffers.
+        third = {programs // 3}
+        print((min(sizes[2 * third :]) - min(sizes[third : 2 * third])) // third)
     """)
     assert int(grown) < 10_000  # bytes for each program, whose weights alone are 400,000
 
