@@ -21,7 +21,7 @@ from monotensor.runtime.abi import symbol
 from monotensor.tensors.symbolic import Size, Symbolic, Variable, at_most, bounds, key, minimum
 
 TIMES = "times"  # in a timed program: each launch adds its nanoseconds to its own element
-_CYCLES_PER_THREAD = 6000  # the least work that repays handing it to another core, and fetching its results back
+_CYCLES_PER_THREAD = 11000  # the least work that repays handing it to another core, and fetching its results back
 
 
 @dataclass(frozen=True, eq=False)
