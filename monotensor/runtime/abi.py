@@ -33,6 +33,9 @@ CONTEXT = (
     *("None", "ndarray", *NUMPY_API, *PYTHON_API, *DTYPES),
 )
 
+# Words of a PyArrayObject, the same in NumPy 1 and 2.
+ARRAY_TYPE, ARRAY_DATA, ARRAY_RANK, ARRAY_SHAPE, ARRAY_DTYPE, ARRAY_FLAGS = 1, 2, 3, 4, 7, 8
+
 # What a builtin returns in place of results, besides a program's own status.
 DECLINED = -1  # an argument is not exactly the array that the program takes
 NEEDS_WORKSPACE = -2

@@ -48,6 +48,11 @@ class Program:
         self.manifest, self.weights, self._address = manifest, weights, address
         self.pool = np.array([pool_run, threads], np.uintp)
 
+    @property
+    def pool_address(self) -> int:
+        """What an entry point takes as its pool: null, if the program was loaded without one."""
+        return self.pool.ctypes.data if self.pool[0] else 0
+
     def address(self, role: str, entry: int) -> int:
         return self._address(abi.symbol("", role, entry))
 
@@ -76,8 +81,11 @@ class Lane:
 
     def __init__(self, program: Program, state: NDArray[np.uint8]) -> None:
         self.program, self._state, self._workspace = program, state, allocate(0, "the workspace")
-        pool = program.pool.ctypes.data if program.pool[0] else 0
-        words = {"weights": program.weights.ctypes.data, "state": state.ctypes.data, "pool": pool} | _interpreter()
+        words = {
+            "weights": program.weights.ctypes.data,
+            "state": state.ctypes.data,
+            "pool": program.pool_address,
+        } | _interpreter()
         entries = range(len(program.manifest["entries"]))
         # Each builtin keeps this array alive, and so its own PyMethodDef, which follows the context in it.
         methods = [(ctypes.addressof(_NAME), program.address("call", entry), _METH_FASTCALL, 0) for entry in entries]

@@ -11,14 +11,14 @@ from numba.core import cgutils
 from numba.core.errors import TypingError
 from numba.extending import intrinsic, overload
 
-from monotensor.runtime import status
+from monotensor.runtime import abi, status
 from monotensor.runtime.errors import BoundsError, DTypeError, ShapeError
 from monotensor.runtime.program import Program
 from monotensor.runtime.signature import Array, ArrayInfo, Signature
 from monotensor.runtime.trees import LEAF
 
 _WORD = ir.IntType(8 * np.dtype(np.intp).itemsize)
-_DTYPE_WORD, _BYTE_ORDER = 7, 26  # of a PyArrayObject, and the byte of a PyArray_Descr
+_BYTE_ORDER = 26  # its byte in a PyArray_Descr
 
 # Numba compiles the addresses into callers that it never unloads, so what they point to must stay.
 _pinned: list[object] = []
@@ -80,7 +80,7 @@ def _is_swapped(_: Any, array: Any) -> Any:
         with builder.if_then(cgutils.is_not_null(builder, parent)):
             words = builder.bitcast(parent, cgutils.voidptr_t.as_pointer())
             order = builder.load(
-                cgutils.gep(builder, builder.load(cgutils.gep(builder, words, _DTYPE_WORD)), _BYTE_ORDER)
+                cgutils.gep(builder, builder.load(cgutils.gep(builder, words, abi.ARRAY_DTYPE)), _BYTE_ORDER)
             )
             builder.store(builder.icmp_unsigned("==", order, order.type(ord(">"))), swapped)
         return builder.load(swapped)
@@ -143,10 +143,11 @@ def as_njit(program: Program, entry: int, state: Array) -> Any:
     _pinned.append((program, state))
     signature = program.manifest["entries"][entry]
     text, names = _source(signature)
-    pool = program.pool.ctypes.data if program.pool[0] else 0
     names |= {
         "measure": _measure(program.address("measure", entry), 1 + sum(len(x["shape"]) for x in signature["outputs"])),
-        "run": _run(program.address("run", entry), program.weights.ctypes.data, state.ctypes.data, pool),
+        "run": _run(
+            program.address("run", entry), program.weights.ctypes.data, state.ctypes.data, program.pool_address
+        ),
         "is_swapped": intrinsic(_is_swapped),
         "empty": np.empty,
         "byte": np.uint8,

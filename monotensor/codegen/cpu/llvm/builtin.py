@@ -8,13 +8,13 @@ from functools import reduce
 from monotensor.codegen.cpu.llvm.writer import NULL, Function, Module, Operand
 from monotensor.codegen.plan import EntryPlan
 from monotensor.codegen.target import ALIGNMENT
+from monotensor.runtime import abi
 from monotensor.runtime.abi import CONTEXT, DECLINED, NEEDS_WORKSPACE
 from monotensor.runtime.trees import LEAF
 from monotensor.tensors.graph import Node
 from monotensor.tensors.symbolic import Symbolic
 
-# Words of a PyArrayObject, the same in NumPy 1 and 2, and bits of its flags.
-_TYPE, _DATA, _RANK, _SHAPE, _DTYPE, _FLAGS = 1, 2, 3, 4, 7, 8
+# Bits of an array's flags.
 _CONTIGUOUS_AND_ALIGNED, _WRITEABLE = 0x101, 0x400
 _WORTH_ALIGNING = 16384  # bytes of a result, from which aligned stores repay making a second array
 
@@ -26,7 +26,7 @@ def render_builtin(module: Module, name: str, measure: str, run: str, plan: Entr
 class _Builtin:
     def __init__(self, f: Function, plan: EntryPlan) -> None:
         self.f, self.plan, self.word = f, plan, f.module.word
-        self.context = f.load("ptr", f.arguments[0], _DATA)
+        self.context = f.load("ptr", f.arguments[0], abi.ARRAY_DATA)
         self.give_up, self.code = f.label(), f.array([f.number(DECLINED)])
 
     def field(self, name: str, kind: str = "ptr") -> Operand:
@@ -44,14 +44,16 @@ class _Builtin:
         self.need(self.python(self.word, "PyTuple_Size", given).equals(len(nodes)))
         arrays = [self.python("ptr", "PyTuple_GetItem", given, f.number(number)) for number in range(len(nodes))]
         for array, node in zip(arrays, nodes, strict=True):
-            self.need(f.load("ptr", array, _TYPE).equals(self.field("ndarray")))
-            self.need(f.load("ptr", array, _DTYPE).equals(self.field(node.dtype.name)))
-            self.need(f.load("i32", array, _RANK).equals(len(node.shape)))
-            self.need((f.load("i32", array, _FLAGS) & flags).equals(flags))
+            self.need(f.load("ptr", array, abi.ARRAY_TYPE).equals(self.field("ndarray")))
+            self.need(f.load("ptr", array, abi.ARRAY_DTYPE).equals(self.field(node.dtype.name)))
+            self.need(f.load("i32", array, abi.ARRAY_RANK).equals(len(node.shape)))
+            self.need((f.load("i32", array, abi.ARRAY_FLAGS) & flags).equals(flags))
         return arrays
 
     def shape(self, array: Operand, node: Node) -> list[Operand]:
-        return [self.f.load(self.word, self.f.load("ptr", array, _SHAPE), axis) for axis in range(len(node.shape))]
+        return [
+            self.f.load(self.word, self.f.load("ptr", array, abi.ARRAY_SHAPE), axis) for axis in range(len(node.shape))
+        ]
 
     def emit(self, measure: str, run: str) -> None:
         f, plan = self.f, self.plan
@@ -80,7 +82,7 @@ class _Builtin:
             f.store(self.make_outputs(shapes, outputs), result)
 
         buffers = [self.field(name) for name in ("weights", "state", "workspace", "pool")]
-        data = f.array([f.load("ptr", array, _DATA) for array in inputs])
+        data = f.array([f.load("ptr", array, abi.ARRAY_DATA) for array in inputs])
         thread = self.python("ptr", "PyEval_SaveThread")
         status = f.call("i32", run, *buffers, sizes, data, outputs)
         self.python("void", "PyEval_RestoreThread", thread)
@@ -98,10 +100,10 @@ class _Builtin:
         for number, (array, node, shape) in enumerate(zip(outputs, plan.outputs, shapes, strict=True)):
             for axis, size in enumerate(self.shape(array, node)):
                 self.need(size.equals(f.load(self.word, shape, axis)))
-            f.store(f.load("ptr", array, _DATA), data, number)
+            f.store(f.load("ptr", array, abi.ARRAY_DATA), data, number)
         spans = []
         for array, node in zip((*outputs, *inputs), (*plan.outputs, *plan.inputs), strict=True):
-            start = f.load(self.word, array, _DATA)
+            start = f.load(self.word, array, abi.ARRAY_DATA)
             spans.append((start, start + self.byte_size(node, self.shape(array, node))))
         # Loops, because a training step has hundreds of arrays.
         starts, ends = (f.array(column) for column in ([span[0] for span in spans], [span[1] for span in spans]))
@@ -119,7 +121,7 @@ class _Builtin:
                 f.ret(NULL)
         for number, (node, shape) in enumerate(zip(nodes, shapes, strict=True)):
             array = self.make_output(node, shape, whole)
-            f.store(f.load("ptr", array, _DATA), data, number)
+            f.store(f.load("ptr", array, abi.ARRAY_DATA), data, number)
             if alone:
                 return array
             self.python("i32", "PyTuple_SetItem", whole, f.number(number), array)
@@ -134,7 +136,7 @@ class _Builtin:
             f.store(self.new_array(node.dtype.name, rank, shape, NULL, whole), made)
         with f.when(length >= _WORTH_ALIGNING):
             block = self.new_array("uint8", 1, f.array([length + ALIGNMENT]), NULL, whole)
-            start = f.cast("inttoptr", (f.load(self.word, block, _DATA) + (ALIGNMENT - 1)) & -ALIGNMENT, "ptr")
+            start = f.cast("inttoptr", (f.load(self.word, block, abi.ARRAY_DATA) + (ALIGNMENT - 1)) & -ALIGNMENT, "ptr")
             view = self.new_array(node.dtype.name, rank, shape, start, whole, block)
             self.python("i32", "PyArray_SetBaseObject", view, block)
             f.store(view, made)
