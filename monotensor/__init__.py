@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from monotensor import nn
+from monotensor import nn, optim
 from monotensor.backends.ndarray import NdArray
 from monotensor.io import load, save
 from monotensor.runtime.errors import (
@@ -399,6 +399,7 @@ __all__ = [
     "one_hot",
     "ones",
     "ones_like",
+    "optim",
     "outer",
     "pad",
     "permute",

@@ -131,7 +131,17 @@ class Module:
         return {path: state for state, path in paths.items()}
 
     def parameters(self) -> dict[str, Param]:
-        return self.states(Param)
+        """The parameters that are not frozen. `states(Param)` gives all."""
+        return {path: param for path, param in self.states(Param).items() if not param.frozen}
+
+    def freeze(self, frozen: bool = True) -> Self:
+        """Keep every parameter out of training. Running statistics go on changing unless the module is in `eval`."""
+        for param in self.states(Param).values():
+            param.frozen = frozen
+        return self
+
+    def unfreeze(self) -> Self:
+        return self.freeze(False)
 
     def to(self, backend: BackendLike) -> Self:
         """Move every `State` to a backend. Inside a transform, which has its own, nothing moves."""

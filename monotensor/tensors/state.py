@@ -14,6 +14,7 @@ class State:
     """A cell that holds a tensor, and keeps its shape and dtype. One that is not persistent is never saved."""
 
     default_name = "state"  # in a program, if no module or variable gives it one. A subclass's own always holds
+    frozen = False  # a `Param` that is frozen is left out of `parameters()`, and optimisers leave it alone
 
     def __init__(self, value: Any, persistent: bool = True) -> None:
         self.stored = tensor(value)  # what it holds outside any transform
