@@ -75,7 +75,8 @@ class Plan:
         return "\n".join(line for plan in self.entries for line in plan.key())
 
 
-def plan_program(source: Source) -> Plan:
+def plan_program(source: Source, bindings: int | None = None) -> Plan:
+    """`bindings` is given for a GPU: the buffers that one kernel may have."""
     state: dict[str, int] = {}
     state_bytes = initial_bytes = 0
     is_zero = {name: not array.tobytes().strip(b"\0") for name, array in source.state.items()}
@@ -84,7 +85,7 @@ def plan_program(source: Source) -> Plan:
         state_bytes += int(aligned(source.state[name].nbytes))
         initial_bytes = initial_bytes if is_zero[name] else state_bytes
     weights = _Weights()
-    entries = tuple(_plan_entry(entry, graph, Stepper(weights.place), state) for entry, graph in source)
+    entries = tuple(_plan_entry(entry, graph, Stepper(weights.place, bindings), state) for entry, graph in source)
     return Plan(source, entries, weights.offsets, state, state_bytes, weights.end, initial_bytes)
 
 

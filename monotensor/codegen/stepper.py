@@ -30,7 +30,7 @@ class _Cut:
     An update of a value that nothing reads afterwards is its `heir`: it takes over the buffer instead of copying it.
     """
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, bindings: int | None) -> None:
         results: dict[Node, None] = {}
         for node in graph.outputs:
             if viewed(node).op in (PROJECT, *PLACING, *ROW_WISE) and is_reshape(node) and viewed(node) not in results:
@@ -39,12 +39,12 @@ class _Cut:
             results[Node(COPY, (node,), {}, node.shape, node.dtype) if placed else node] = None
         self.graph = replace(graph, outputs=tuple(results))
         self.units: list[tuple[Launch | Node, tuple[Node, ...]]] = []
-        fusion, copies = fuse(self.graph), {}
+        fusion, copies = fuse(self.graph, bindings), {}
         for unit in fusion.units:
             if not isinstance(unit, Group):
                 self.units.append((unit, unit.operands))
             elif not same(product(unit.root.shape), 0):
-                kernel, nodes = assemble(unit)
+                kernel, nodes = assemble(unit, with_scratch=bindings is None)
                 fused = tuple(dict.fromkeys(node for node, _ in reversed(unit.members.values())))
                 if unit.target.op in (*UPDATES, COPY) and not unit.indirect and not fused:
                     copies[len(self.units)] = unit.root, unit.target
@@ -65,15 +65,18 @@ class _Cut:
 
 
 class Stepper:
-    """Turns graphs into steps. `weight` gives the place of a constant."""
+    """Turns graphs into steps. `weight` gives the place of a constant.
 
-    def __init__(self, weight: Callable[[Node], Place]) -> None:
-        self._weight = weight
+    For a GPU, `bindings` is how many buffers a kernel may have. Its schedules see to their own stages and scratch.
+    """
+
+    def __init__(self, weight: Callable[[Node], Place], bindings: int | None = None) -> None:
+        self._weight, self._bindings = weight, bindings
         self._counters = (Dim(f"step#{number}") for number in itertools.count())
 
     def steps(self, graph: Graph, inputs: Sequence[Place], outputs: Sequence[Place]) -> list[Step]:
         """The steps that compute a graph's outputs into their places, none of which is an input's."""
-        return self._placed(_Cut(graph), inputs, outputs)
+        return self._placed(_Cut(graph, self._bindings), inputs, outputs)
 
     def _placed(self, cut: _Cut, inputs: Sequence[Place], outputs: Sequence[Place]) -> list[Step]:
         known = dict(zip((*cut.graph.inputs, *cut.graph.outputs), (*inputs, *outputs), strict=True))
@@ -93,7 +96,8 @@ class Stepper:
                 steps += self._control(unit, list(buffers), taken)
             elif len(buffers) != 2 or buffers[0] is not buffers[1]:  # else it would copy a buffer onto itself
                 launch = replace(unit, buffers=buffers)
-                steps += self._staged(launch, unit.kernel) if isinstance(unit.kernel, RowWise) else [launch]
+                on_cpu = self._bindings is None
+                steps += self._staged(launch, unit.kernel) if on_cpu and isinstance(unit.kernel, RowWise) else [launch]
         return steps
 
     def _staged(self, launch: Launch, kernel: RowWise) -> Iterator[Step]:
@@ -120,7 +124,9 @@ class Stepper:
         (body,), count, counter = bodies, node.attributes["carries"], next(self._counters)
         given, ys = operands[count:], {index: taken[index] for index in taken if index >= count}
         carries = body.inputs[:count]
-        cut = _Cut(replace(body, outputs=(*body.outputs[:count], *[body.outputs[index] for index in ys])))
+        cut = _Cut(
+            replace(body, outputs=(*body.outputs[:count], *[body.outputs[index] for index in ys])), self._bindings
+        )
         # A carry has two buffers, which the steps read and write in turn, unless it is only updated.
         halves = [0 if cut.is_updated_in_place(i) else aligned(byte_size(x)) for i, x in enumerate(carries)]
         wholes = [temporary(size + byte_size(x)) for size, x in zip(halves, carries, strict=True)]

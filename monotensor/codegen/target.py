@@ -22,6 +22,8 @@ class Target:
     vector_registers: int = 16
     has_fma: bool = False
     has_scale: bool = False  # an instruction for x * 2**n
+    quick_float64: bool = True  # whether float32's maths functions may take their hardest steps in float64
+    is_gpu: bool = False  # its driver decides whether `fma` rounds once, and its division may be 2.5 ulp off
     index_bits: int = 64
 
     @property

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 
 from monotensor.codegen.kernels import formula
 from monotensor.codegen.kernels.formula import Expr, offsets, substituted
@@ -21,8 +22,19 @@ from monotensor.codegen.kernels.kinds import (
 from monotensor.codegen.kernels.scratch import scratch_for
 from monotensor.codegen.kernels.spectra import Transform
 from monotensor.codegen.kernels.stencils import DEPTHWISE, FROM_TILES, TO_TILES
-from monotensor.codegen.kernels.views import UNPACK, Axis, axes_over, axis, coordinates, divisors, extents, stride
+from monotensor.codegen.kernels.views import (
+    PADDED,
+    UNPACK,
+    Axis,
+    axes_over,
+    axis,
+    coordinates,
+    divisors,
+    extents,
+    stride,
+)
 from monotensor.tensors.backend import Backend
+from monotensor.tensors.dtypes import bool_, uint32
 from monotensor.tensors.graph import INPUT, Node
 from monotensor.tensors.layout import flatten, unflatten
 from monotensor.tensors.ops import Elementwise, Reduction
@@ -69,6 +81,18 @@ class _Formulas:
             value = formula.Apply(value.dtype, combine, parts=(old, value))
         return formula.Apply(value.dtype, "first", parts=(value, *indices))
 
+    def _in_margins(self, use: Use, inside: Expr) -> Expr:
+        """`inside`, but the padding's value wherever an index is out of range. Negative ones are large, as unsigned."""
+        node, tests = use.node, []
+        for at, size, (before, after) in zip(use.index, node.operands[0].shape, node.attributes["widths"], strict=True):
+            if not same((before, after), (0, 0)):
+                sides = tuple(formula.Position(uint32, x, parts=self._lookups(x)) for x in (at - before, size))
+                tests.append(formula.Apply(bool_, "less", parts=sides))
+        within = reduce(lambda a, b: formula.Apply(bool_, "bitwise_and", parts=(a, b)), tests)
+        return formula.Apply(
+            node.dtype, "where", parts=(within, inside, formula.Literal(node.dtype, node.attributes["value"]))
+        )
+
     def _make(self, use: Use) -> Expr:
         node, dtype = use.node, use.node.dtype
         if use.key not in self.group.members:
@@ -90,6 +114,8 @@ class _Formulas:
             return formula.Fold(dtype, node.op, self.group.inner, parts=parts)
         if node.op is Backend.exp and _is_below_peak(node.operands[0]):
             return formula.Apply(dtype, "exp_nonpositive", parts=parts)
+        if node.op is PADDED:
+            return self._in_margins(use, parts[0])
         if isinstance(node.op, Elementwise):
             return formula.Apply(dtype, node.op.name, parts=parts)
         if node.op in (Backend.gather, Backend.dynamic_slice):  # an index is checked even if the element ignores it
@@ -107,7 +133,7 @@ def _is_below_peak(node: Node) -> bool:
     return peak.op in (Backend.peak, Backend.max) and peak.operands[0] is x
 
 
-def assemble(group: Group) -> tuple[Kernel, tuple[Node, ...]]:
+def assemble(group: Group, with_scratch: bool) -> tuple[Kernel, tuple[Node, ...]]:
     """The kernel, and the nodes in its buffers."""
     formulas = _Formulas(group)
     value = formulas.of(Use(group.root, coordinates(group.axes), group.axes))
@@ -116,7 +142,7 @@ def assemble(group: Group) -> tuple[Kernel, tuple[Node, ...]]:
     if row_wise:
         operands = [formulas.of(operand) for operand in next(iter(group.members.values()))[1]]
     value = formulas.placed(value) if group.indirect else value
-    scratch = [Node(INPUT, (), {}, *each) for each in scratch_for(group.root)] if row_wise else []
+    scratch = [Node(INPUT, (), {}, *each) for each in scratch_for(group.root)] if row_wise and with_scratch else []
     nodes = (group.target, *formulas.reads, *scratch)
     kernel = Map(tuple(node.dtype for node in nodes), value, group.store, group.axes)
     if group.anchor is not None:

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from monotensor.codegen.kernels.anchors import ANCHORS, anchor_for, storage_order, streamed
+from monotensor.codegen.kernels.bindings import cuts_for
 from monotensor.codegen.kernels.formula import cycles
 from monotensor.codegen.kernels.groups import PLACING, ROW_WISE, UPDATES, Group, Use, groups_for
 from monotensor.codegen.kernels.views import (
@@ -38,8 +39,18 @@ class Fusion:
     stored: dict[Node, str]  # and why
 
 
-def fuse(graph: Graph) -> Fusion:
-    return _Fuser(graph).run()
+def fuse(graph: Graph, most_buffers: int | None = None) -> Fusion:
+    """With `most_buffers`, a kernel that needs more is cut in two, and the graph is fused again."""
+    cuts: list[Node] = []
+    while True:
+        fuser = _Fuser(graph)
+        fuser.store(cuts, "its user's kernel could not bind all that it reads")
+        fusion = fuser.run()
+        groups = [unit for unit in fusion.units if isinstance(unit, Group)]
+        found = [node for group in groups for node in cuts_for(group, most_buffers)] if most_buffers else []
+        if not found:
+            return fusion
+        cuts += found
 
 
 class _Fuser:

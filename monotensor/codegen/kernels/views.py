@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, final
 
+from monotensor.tensors import rules
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.functions.shapes import concat
 from monotensor.tensors.graph import CONSTANT, Node, in_order
@@ -24,6 +25,7 @@ from monotensor.tensors.symbolic import (
     terms,
 )
 from monotensor.tensors.tensor import AnyTensor
+from monotensor.tensors.windows import Widths
 
 PANEL = 64  # columns: a whole number of register tiles on every target
 _LINE = 16  # a narrower matrix is padded only to this, which keeps its rows aligned
@@ -168,6 +170,12 @@ def packed_index(index: Shape, result: Shape, packed: Shape, **_: Any) -> Shape:
     return (*batch, column // packed[-1], row, column % packed[-1])
 
 
+def _padded_index(index: Shape, result: Shape, operand: Shape, *, widths: Widths, **_: Any) -> Shape:
+    return tuple(at - before for at, (before, _) in zip(index, widths, strict=True))
+
+
+# `pad` without a buffer. In the margins its index lies outside the operand, so it is for devices that forgive that.
+PADDED: View[...] = View(rules.pad, _padded_index).named("padded")
 # Gives a value a place of its own, in row-major order.
 COPY = Op(lambda op, x: Type(x.shape, x.dtype), lambda backend, x: x).named("copy")
 # (..., depth, columns) -> (..., panels, depth, width): each panel is contiguous. Kernels never read the padding.

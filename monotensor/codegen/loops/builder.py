@@ -144,7 +144,7 @@ class Builder:
 
     def mul_add(self, a: Value, b: Number, c: Number) -> Value:
         """`a * b + c`, rounded once where the target can."""
-        if self.target.has_fma and kind_of(a.dtype) is Float:
+        if (self.target.has_fma or self.target.is_gpu) and kind_of(a.dtype) is Float:
             return self.compute("fma", a, b, c)
         return a * b + c
 
@@ -280,7 +280,7 @@ class Builder:
     @contextmanager
     def _counted(self, start: Value, stop: Value, count: Size) -> Iterator[Variable]:
         counter = self._new(self.target.index_dtype)
-        with self._block(lambda body: ir.Loop(counter, start, stop, body)):
+        with self._block(lambda body: ir.Loop(counter, start, stop, body, bounds(count)[1])):
             yield self.bind(counter, count)
 
     @contextmanager

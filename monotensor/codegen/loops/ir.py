@@ -14,11 +14,13 @@ from monotensor.tensors.symbolic import Size, Variable
 # `lookup(index, table)` picks, by the low bits of each index, a lane of the same machine register of a float32 table.
 # Those two need `Target.has_scale`, and a vector of 1, 2, 4, ... whole registers.
 # `bits` packs a mask into a uint64, the first lane lowest. `trailing_zeros` of 0 is the width.
+# On a GPU, `thread` is the number of a thread in its workgroup, and `exchange(x, n)` is the `x` of the thread whose
+# number differs in the bits of n, which is less than `subgroup_size`. `rough_exp2` is the device's own.
 Operation: TypeAlias = Literal[
     "add", "subtract", "multiply", "divide", "quotient", "modulo", "fma", "negative", "abs", "sqrt", "scale",
     "floor", "ceil", "trunc", "round", "and", "or", "xor", "shift_left", "shift_right",
     "equal", "not_equal", "less", "less_equal", "select", "convert", "bitcast", "splat", "any", "lookup",
-    "bits", "trailing_zeros",
+    "bits", "trailing_zeros", "thread", "subgroup_size", "exchange", "rough_exp2",
 ]  # fmt: skip
 COMPARISONS = ("equal", "not_equal", "less", "less_equal")
 
@@ -47,6 +49,7 @@ class Buffer:
     dtype: DType
     length: int | None = None
     contents: tuple[float, ...] | None = None
+    shared: bool = False  # by the threads of a workgroup
 
     def __repr__(self) -> str:
         return self.name
@@ -82,6 +85,7 @@ class Load:
     buffer: Buffer
     offset: Register
     mask: Register | None
+    aligned: bool = False  # whether the offset is known to be a multiple of the lanes
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +94,7 @@ class Store:
     offset: Register
     value: Register
     mask: Register | None
+    aligned: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,11 +113,17 @@ class Fail:
 
 
 @dataclass(frozen=True, slots=True)
+class Barrier:
+    """Waits for every thread of the workgroup, and makes what each has written to shared memory visible."""
+
+
+@dataclass(frozen=True, slots=True)
 class Loop:
     result: Register  # the counter
     start: Register
     stop: Register
     body: tuple[Statement, ...]
+    most: int | None = None  # steps, if that is known
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,7 +141,7 @@ class While:
     body: tuple[Statement, ...]
 
 
-Statement: TypeAlias = Constant | Compute | Shuffle | Load | Store | Prefetch | Fail | Loop | If | While
+Statement: TypeAlias = Constant | Compute | Shuffle | Load | Store | Prefetch | Fail | Barrier | Loop | If | While
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -173,7 +184,7 @@ def _lines(body: tuple[Statement, ...], indent: str) -> Iterator[str]:
                 parts = {field.name: getattr(statement, field.name) for field in fields(statement)}
                 value = parts.pop("result", None)
                 assigned = "" if value is None else f"{value}: {value.type} = "
-                shown = ", ".join(str(part) for part in parts.values() if part is not None)
+                shown = ", ".join(str(part) for part in parts.values() if part is not None and part is not False)
                 yield f"{indent}{assigned}{type(statement).__name__.lower()}({shown})"
 
 
@@ -190,7 +201,7 @@ def verify(procedure: Procedure) -> None:
                 for used in part if isinstance(part, tuple) else (part,):
                     assert not isinstance(used, Register | Buffer) or used in visible, f"{used} is not in scope"
             match statement:
-                case Compute(result, operation, operands) if operation not in ("splat", "any", "bits"):
+                case Compute(result, operation, operands) if operation not in ("splat", "any", "bits", "exchange"):
                     assert all(x.lanes == result.lanes for x in operands), f"lanes differ in {statement}"
                     alike = operands[1:] if operation in ("select", "lookup") else operands
                     alike += () if operation in (*COMPARISONS, "convert", "bitcast") else (result,)

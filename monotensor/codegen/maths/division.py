@@ -30,8 +30,11 @@ def _fmod(k: Builder, a: Value, b: Value) -> tuple[Value, Value]:
     product, product_low = exact_product(k, quotient, divisor)
     rest = dividend - product - product_low
     rest = k.select(dividend < divisor, dividend, k.select(rest < 0, rest + divisor, rest))
+    unsure_bits = 0
+    if k.target.is_gpu:  # there the quotient may be one too few as well
+        rest, unsure_bits = k.select(rest >= divisor, rest - divisor, rest), 3
 
-    beyond = (quotient >= 2.0**layout.fraction_bits) | (dividend >= 2.0 ** (layout.bias - 1))
+    beyond = (quotient >= 2.0 ** (layout.fraction_bits - unsure_bits)) | (dividend >= 2.0 ** (layout.bias - 1))
     rare = beyond & (dividend >= divisor) & (divisor > 0) & (abs(a) < math.inf)
     (rest,) = redo_lanes(k, rare, (rest,), partial(_long_division, k), abs(a), abs(b), divisor)
     return times_sign(rest, a), lift

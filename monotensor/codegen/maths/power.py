@@ -21,7 +21,7 @@ def _log_pair(k: Builder, x: Value) -> tuple[Value, Value]:
 
     square, square_low = exact_product(k, s, s)
     cube, cube_low = exact_product(k, square, s)
-    third, third_low = parts(Fraction(1, 3), 53, 53)
+    third, third_low = parts(Fraction(1, 3), *by_dtype(x, ((24, 24), (53, 53))))
     term, term_low = exact_product(k, cube, k.constant(third, x.dtype))
     term_low += k.mul_add(square_low, s, cube_low) * third + cube * third_low
     term_low = k.mul_add(cube * square, polynomial(k, square, by_dtype(x, ATANH_REST)), term_low)
@@ -60,7 +60,7 @@ def _single_magnitude(k: Builder, base: Value, exponent: Value) -> Value:
 
 
 def _magnitude(k: Builder, base: Value, exponent: Value) -> Value:
-    if base.dtype == float32:
+    if base.dtype == float32 and k.target.quick_float64:
         return _single_magnitude(k, base, exponent)
     logarithm, logarithm_low = _log_pair(k, base)
     product, product_low = exact_product(k, exponent, logarithm)

@@ -6,7 +6,7 @@ from functools import cache, partial
 from monotensor.codegen.loops.builder import Builder, Value
 from monotensor.codegen.maths.coefficients import HALF_PI, TWO_OVER_PI
 from monotensor.codegen.maths.floats import bits, by_dtype, exact_product, exact_sum, format_of, parts, redo_lanes
-from monotensor.tensors.dtypes import float64, int64, unsigned_like
+from monotensor.tensors.dtypes import float32, float64, int64, uint64, unsigned_like
 
 _LIMB, _LIMBS = 30, 6  # products of limbs fit 64 bits; 180 bits outlast the worst cancellation, which takes 61
 _LIMB_MASK = (1 << _LIMB) - 1
@@ -20,6 +20,8 @@ def reduce_angle(k: Builder, angle: Value) -> tuple[Value, Value]:
     # Each product of n with a part of pi/2 must be exact: through FMA, or because both are short.
     if k.target.has_fma:
         dtype, limit, widths = angle.dtype, by_dtype(angle, (2.0**17, 2.0**40)), by_dtype(angle, ((24,) * 3, (53,) * 3))
+    elif angle.dtype == float32 and not k.target.quick_float64:
+        dtype, limit, widths = float32, 2.0**12, (12, 12, 12, 24)
     else:
         dtype, limit, widths = float64, 2.0**15, (38, 38, 53)
     n, r = (rounded - rounder).convert(dtype), angle.convert(dtype)
@@ -38,7 +40,8 @@ def _words() -> list[int]:
 
 def _reduce_huge(k: Builder, angle: Value) -> tuple[Value, Value]:
     """Payne and Hanek's method: for angle = m 2**e, only a window of the bits of 2/pi matters to angle 2/pi mod 4."""
-    raw = bits(angle.convert(float64))
+    narrow = angle.dtype == float32 and not k.target.quick_float64
+    raw = (bits(angle).convert(uint64) << 52 - 23) + (1023 - 127 << 52) if narrow else bits(angle.convert(float64))
     mantissa = (raw & (1 << 52) - 1) | 1 << 52
     mantissa_low, mantissa_high = mantissa & _LIMB_MASK, mantissa >> _LIMB
     window = (raw >> 52) - (1023 + 52 + 2 - _PADDING)  # the bits before it make multiples of 4
@@ -58,6 +61,8 @@ def _reduce_huge(k: Builder, angle: Value) -> tuple[Value, Value]:
     upper = (product[-1] << _LIMB | product[-2]).bitcast(int64) - (lower >> 63)
     quadrant = (upper + (1 << 57)) >> 58
     upper -= quadrant << 58
+    if narrow:  # float32's worst cancellation leaves 28 of the bits of `upper`
+        return bits(quadrant).convert(unsigned_like(float32)), upper.convert(float32) * float(HALF_PI / 2**58)
     leading = upper.convert(float64)
     trailing = (upper - leading.convert(int64)).convert(float64) + lower.convert(float64) * 2.0**-60
     leading, trailing = exact_sum(leading, trailing)

@@ -74,14 +74,15 @@ def _scaled(chain: list[Node], t: Rewriter, new: Callable[[Node], AnyTensor]) ->
     return result if shift is None else result + shift
 
 
-def lower_convolutions(graph: Graph, evaluator: Backend) -> Graph:
+def lower_convolutions(graph: Graph, evaluator: Backend, tiled: bool = True) -> Graph:
+    """`tiled` allows Winograd's method."""
     if not _has(graph, Backend.conv, Backend.pool):
         return graph
     layout = ChannelsLast()
-    return rewrite(graph, evaluator, folding(graph), partial(_lower, layout), layout, expand, tidy)
+    return rewrite(graph, evaluator, folding(graph), partial(_lower, layout, tiled), layout, expand, tidy)
 
 
-def _lower(layout: ChannelsLast, t: Rewriter, node: Node) -> AnyTensor | None:
+def _lower(layout: ChannelsLast, tiled: bool, t: Rewriter, node: Node) -> AnyTensor | None:
     if node.op is not Backend.conv:
         return None
     (x, weight), groups = t.operands(node), node.attributes["groups"]
@@ -95,7 +96,7 @@ def _lower(layout: ChannelsLast, t: Rewriter, node: Node) -> AnyTensor | None:
 
     x, spatial = last(x), range(1, rank - 1)
     plain = (sizes, stride, dilation, groups, x.dtype) == ((3, 3), (1, 1), (1, 1), 1, float32)
-    if plain and is_constant(weight.native) and (m := best_tile(node.shape, int(inputs))):
+    if tiled and plain and is_constant(weight.native) and (m := best_tile(node.shape, int(inputs))):
         return layout.first(winograd(t, x, weight, padding, node.shape[2:], m))
     if same(inputs, 1) and groups > 1:  # with several filters for a channel, each gets a copy of it
         x = x[..., None].broadcast_to((*x.shape, outputs // groups)).flatten(-2)

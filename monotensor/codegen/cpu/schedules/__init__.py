@@ -7,7 +7,6 @@ from monotensor.codegen.cpu.schedules.decoding import schedule_decoding
 from monotensor.codegen.cpu.schedules.fourier import schedule_fourier
 from monotensor.codegen.cpu.schedules.maps import schedule_map
 from monotensor.codegen.cpu.schedules.product import schedule_product
-from monotensor.codegen.cpu.schedules.reading import Reader
 from monotensor.codegen.cpu.schedules.reductions import schedule_reduce
 from monotensor.codegen.cpu.schedules.scans import schedule_scan
 from monotensor.codegen.cpu.schedules.scatter import schedule_scatter
@@ -26,6 +25,7 @@ from monotensor.codegen.kernels.kinds import (
 )
 from monotensor.codegen.loops.builder import Builder
 from monotensor.codegen.loops.ir import Procedure
+from monotensor.codegen.loops.reading import Reader
 from monotensor.codegen.target import Target
 from monotensor.tensors.symbolic import Size, at_most
 

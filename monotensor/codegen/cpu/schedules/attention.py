@@ -7,8 +7,13 @@ one number at a time. Only the queries and the result are transposed.
 import math
 from collections.abc import Iterator
 
-from monotensor.codegen.cpu.schedules.reading import Reader
-from monotensor.codegen.cpu.schedules.softmax import (
+from monotensor.codegen.kernels.formula import Expr
+from monotensor.codegen.kernels.kinds import Attention
+from monotensor.codegen.kernels.views import Axis, extents
+from monotensor.codegen.loops.builder import Builder, Cell, Value
+from monotensor.codegen.loops.ir import Buffer
+from monotensor.codegen.loops.reading import Reader
+from monotensor.codegen.loops.softmax import (
     KEY_BLOCK,
     biased,
     has_bias,
@@ -17,12 +22,7 @@ from monotensor.codegen.cpu.schedules.softmax import (
     normalised,
     valid_keys,
 )
-from monotensor.codegen.cpu.schedules.strips import Strip, strips, task_grid, transpose
-from monotensor.codegen.kernels.formula import Expr
-from monotensor.codegen.kernels.kinds import Attention
-from monotensor.codegen.kernels.views import Axis, extents
-from monotensor.codegen.loops.builder import Builder, Cell, Value
-from monotensor.codegen.loops.ir import Buffer
+from monotensor.codegen.loops.strips import Strip, strips, task_grid, transpose
 from monotensor.codegen.maths import exp_nonpositive
 from monotensor.tensors.symbolic import Size, at_most, ceil_div, maximum, minimum, product, same
 

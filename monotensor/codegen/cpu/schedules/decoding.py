@@ -2,8 +2,11 @@
 
 import math
 
-from monotensor.codegen.cpu.schedules.reading import Reader
-from monotensor.codegen.cpu.schedules.softmax import (
+from monotensor.codegen.kernels.kinds import Attention
+from monotensor.codegen.kernels.views import Axis, extents
+from monotensor.codegen.loops.builder import Builder, Cell, Value
+from monotensor.codegen.loops.reading import Reader
+from monotensor.codegen.loops.softmax import (
     KEY_BLOCK,
     biased,
     has_bias,
@@ -12,10 +15,7 @@ from monotensor.codegen.cpu.schedules.softmax import (
     normalised,
     valid_keys,
 )
-from monotensor.codegen.cpu.schedules.strips import Strip, strips, task_grid
-from monotensor.codegen.kernels.kinds import Attention
-from monotensor.codegen.kernels.views import Axis, extents
-from monotensor.codegen.loops.builder import Builder, Cell, Value
+from monotensor.codegen.loops.strips import Strip, strips, task_grid
 from monotensor.codegen.maths import exp_nonpositive
 from monotensor.tensors.symbolic import Size, ceil_div, maximum, minimum, product
 

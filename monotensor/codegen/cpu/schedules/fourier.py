@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from monotensor.codegen.cpu.schedules.butterflies import Complex
-from monotensor.codegen.cpu.schedules.reading import Reader
 from monotensor.codegen.cpu.schedules.stockham import LARGEST_TABLE, Planes, covering, transform, transform_rows
-from monotensor.codegen.cpu.schedules.strips import Strip
 from monotensor.codegen.kernels.kinds import Fourier
 from monotensor.codegen.kernels.views import Axis, extents
 from monotensor.codegen.loops.builder import Builder, Value
+from monotensor.codegen.loops.reading import Reader
+from monotensor.codegen.loops.strips import Strip
 from monotensor.tensors.fourier import roots
 from monotensor.tensors.layout import unflatten
 from monotensor.tensors.symbolic import Size, ceil_div, minimum, product

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from monotensor.codegen.cpu.schedules.reading import Reader
-from monotensor.codegen.cpu.schedules.strips import Strip, strips, task_grid, transpose
 from monotensor.codegen.kernels.formula import Element, Expr, walk
 from monotensor.codegen.kernels.kinds import Kernel
 from monotensor.codegen.kernels.views import Axis, axis, extents, has_stride
 from monotensor.codegen.loops.builder import Builder, Value
+from monotensor.codegen.loops.reading import Reader
+from monotensor.codegen.loops.strips import Strip, strips, task_grid, transpose
 from monotensor.codegen.target import ALIGNMENT
 from monotensor.tensors.symbolic import Size, at_most, ceil_div, maximum, minimum, product, same
 

@@ -8,13 +8,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from monotensor.codegen.cpu.schedules.reading import Reader
 from monotensor.codegen.cpu.schedules.register_tile import TILE_ROWS, Progress, RegisterTile, in_turn
-from monotensor.codegen.cpu.schedules.strips import Strip, strips, task_grid, when_equal
 from monotensor.codegen.kernels.kinds import Product
 from monotensor.codegen.kernels.views import PANEL, Axis, extents
 from monotensor.codegen.loops.builder import Builder
 from monotensor.codegen.loops.ir import Buffer
+from monotensor.codegen.loops.reading import Reader
+from monotensor.codegen.loops.strips import Strip, strips, task_grid, when_equal
 from monotensor.tensors.symbolic import Size, bounds, ceil_div, maximum, minimum, product, same, terms
 
 _BLOCK_TILES = 24  # tiles in a task: more reuses a panel longer, fewer keeps the rows in cache for the next panel

@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
-from monotensor.codegen.cpu.schedules.reading import Point, Reader
-from monotensor.codegen.cpu.schedules.strips import Strip, strips, tail, tail_lanes, task_grid
 from monotensor.codegen.cpu.schedules.totals import Total, accumulate, total_for
 from monotensor.codegen.kernels.formula import Element, Expr, Fold, Lookup, cost, walk
 from monotensor.codegen.kernels.kinds import Reduce
 from monotensor.codegen.kernels.views import Axis, extents, has_stride
 from monotensor.codegen.loops.builder import Builder, Cell, Value
+from monotensor.codegen.loops.reading import Point, Reader
+from monotensor.codegen.loops.strips import Strip, strips, tail, tail_lanes, task_grid
 from monotensor.tensors.layout import unflatten
 from monotensor.tensors.symbolic import Size, ceil_div, product, same, variables
 

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from monotensor.codegen.cpu.schedules.reading import Reader
-from monotensor.codegen.cpu.schedules.strips import Strip
 from monotensor.codegen.kernels.formula import Element, offsets
 from monotensor.codegen.kernels.kinds import Product
 from monotensor.codegen.kernels.views import PANEL, Axis, nest
 from monotensor.codegen.loops.builder import Builder, Cell, Value
 from monotensor.codegen.loops.ir import Buffer
+from monotensor.codegen.loops.reading import Reader
+from monotensor.codegen.loops.strips import Strip
 from monotensor.codegen.target import ALIGNMENT
 from monotensor.tensors.layout import flatten
 from monotensor.tensors.symbolic import Size, at_most, bounds, ceil_div, maximum, minimum, product, same

@@ -8,13 +8,13 @@ from contextlib import contextmanager
 
 from monotensor.codegen.arithmetic import astype, lower
 from monotensor.codegen.cpu.schedules.maps import row_tasks, vector_axis
-from monotensor.codegen.cpu.schedules.reading import Point, Reader
-from monotensor.codegen.cpu.schedules.strips import Strip, strips, tail, task_grid
 from monotensor.codegen.kernels.formula import cost, walk
 from monotensor.codegen.kernels.kinds import RowWise
 from monotensor.codegen.kernels.scratch import Scan
 from monotensor.codegen.kernels.views import Axis, extents, has_stride
 from monotensor.codegen.loops.builder import Builder, Cell, Value
+from monotensor.codegen.loops.reading import Point, Reader
+from monotensor.codegen.loops.strips import Strip, strips, tail, task_grid
 from monotensor.tensors.dtypes import bool_, limits
 from monotensor.tensors.layout import flatten
 from monotensor.tensors.symbolic import Size, at_most, ceil_div, minimum, product, same

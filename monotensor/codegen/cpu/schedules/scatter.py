@@ -2,12 +2,12 @@
 
 from contextlib import ExitStack
 
-from monotensor.codegen.cpu.schedules.reading import Reader
-from monotensor.codegen.cpu.schedules.strips import strips, task_grid
 from monotensor.codegen.kernels.formula import Lookup, walk
 from monotensor.codegen.kernels.kinds import Scatter
 from monotensor.codegen.kernels.views import Axis, extents, has_stride, stride
 from monotensor.codegen.loops.builder import Builder
+from monotensor.codegen.loops.reading import Reader
+from monotensor.codegen.loops.strips import strips, task_grid
 from monotensor.tensors.symbolic import Size, ceil_div, product, same
 
 _COLUMNS = 256  # of a task, where whole rows are scattered: fewer shares narrower rows, and reads the indices again

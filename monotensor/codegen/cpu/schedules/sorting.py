@@ -5,13 +5,13 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from monotensor.codegen.cpu.schedules.keys import Coder
 from monotensor.codegen.cpu.schedules.merging import Sorter, stepping
-from monotensor.codegen.cpu.schedules.reading import Reader
-from monotensor.codegen.cpu.schedules.strips import Strip, strips, task_grid, when_equal
 from monotensor.codegen.kernels.formula import cost, walk
 from monotensor.codegen.kernels.kinds import RowWise
 from monotensor.codegen.kernels.scratch import Ordering
 from monotensor.codegen.kernels.views import Axis, extents
 from monotensor.codegen.loops.builder import Builder, Cell, Value
+from monotensor.codegen.loops.reading import Reader
+from monotensor.codegen.loops.strips import Strip, strips, task_grid, when_equal
 from monotensor.runtime.status import TOO_LARGE
 from monotensor.tensors.layout import unflatten
 from monotensor.tensors.symbolic import Size, at_most, bounds, ceil_div, maximum, minimum, same

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import product as combinations
 
-from monotensor.codegen.cpu.schedules.reading import Reader
-from monotensor.codegen.cpu.schedules.strips import Strip, strips, task_grid
 from monotensor.codegen.kernels.formula import Element, Expr
 from monotensor.codegen.kernels.kinds import Depthwise, Tiles
 from monotensor.codegen.kernels.views import Axis, extents
 from monotensor.codegen.loops.builder import Builder, Cell, Value
+from monotensor.codegen.loops.reading import Reader
+from monotensor.codegen.loops.strips import Strip, strips, task_grid
 from monotensor.tensors.symbolic import Size, at_most, ceil_div, key, minimum, product, same
 
 _PLACES = 8  # in a row of a depthwise tile: neighbours share their loads, and hide each other's latency

@@ -17,9 +17,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from monotensor.codegen.cpu.schedules.butterflies import Complex, butterfly
-from monotensor.codegen.cpu.schedules.strips import Strip
 from monotensor.codegen.loops.builder import Builder
 from monotensor.codegen.loops.ir import Buffer
+from monotensor.codegen.loops.strips import Strip
 from monotensor.tensors.dtypes import DType
 from monotensor.tensors.fourier import roots
 from monotensor.tensors.symbolic import Size, minimum

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
 from monotensor.codegen.arithmetic import lower
-from monotensor.codegen.cpu.schedules.strips import Strip
 from monotensor.codegen.kernels.formula import Fold
 from monotensor.codegen.loops.builder import Builder, Cell, Value
+from monotensor.codegen.loops.strips import Strip
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.dtypes import int32, int64
 from monotensor.tensors.ops import Search

@@ -6,7 +6,6 @@ import math
 from collections.abc import Mapping
 
 from monotensor.codegen.arithmetic import lower
-from monotensor.codegen.cpu.schedules.strips import Strip
 from monotensor.codegen.kernels.formula import (
     Apply,
     Element,
@@ -23,9 +22,10 @@ from monotensor.codegen.kernels.kinds import Kernel, Reduce
 from monotensor.codegen.kernels.views import Axis, divisors
 from monotensor.codegen.loops.builder import Builder, Value
 from monotensor.codegen.loops.ir import Buffer
+from monotensor.codegen.loops.strips import Strip
 from monotensor.codegen.maths.floats import has_wide_instructions
 from monotensor.runtime.status import INDEX_OUT_OF_RANGE
-from monotensor.tensors.dtypes import bool_, float32, int32, int64, uint64
+from monotensor.tensors.dtypes import bool_, float32, int32, int64, unsigned_like
 from monotensor.tensors.symbolic import Extreme, Floor, Size, Variable, bounds, linear, substitute, terms, variables
 
 _HEAVY = 60  # cycles a vector, from which a formula keeps the processor busy without several vectors in flight
@@ -103,7 +103,8 @@ class Point:
             case Literal(dtype, value):
                 return self._k.constant(value, dtype)
             case Position(dtype, offset):
-                return self._k.size(self.offset(offset)).convert(dtype)
+                at = self.offset(offset)  # it is a value, so it may be larger than any index
+                return self._k.size(at, int64 if dtype.itemsize == 8 and not _fits(at, 2**31) else None).convert(dtype)
             case Element(_, offset, buffer):
                 return self.load(buffer, offset)
             case Lookup(_, variable, wraps):
@@ -117,10 +118,10 @@ class Point:
 
     def _checked(self, index: Value, count: Size, wraps: bool) -> Value:
         """An index in range. One that is not fails the call, and reads element 0 in the meantime."""
-        k, size = self._k, self._k.size(count).convert(int64)
-        wide = index.convert(int64)
+        k, word = self._k, int64 if index.dtype.itemsize == 8 else self._k.target.index_dtype
+        size, wide = k.size(count).convert(word), index.convert(word)
         wide = k.select(wide < 0, wide + size, wide) if wraps and index.dtype.kind == "i" else wide
-        outside = wide.bitcast(uint64) >= size.bitcast(uint64)
+        outside = wide.bitcast(unsigned_like(word)) >= size.bitcast(unsigned_like(word))
         with k.when(k.any(outside if self._strip.mask is None or index.lanes == 1 else outside & self._strip.mask)):
             k.fail(INDEX_OUT_OF_RANGE)
         return k.select(outside, 0, wide)
@@ -147,7 +148,7 @@ class Point:
         step, first = self._strided(offset)
         if step in (0, 1):
             return k.load(buffer, first, lanes, mask) if step else k.load(buffer, first)
-        if step is not None and abs(step) <= _LONGEST_SKIP and mask is None:
+        if step is not None and abs(step) <= _LONGEST_SKIP and mask is None and not k.target.is_gpu:
             # Whole vectors from the first lane's element to the last one's; the final one overlaps, to end there.
             span = abs(step) * (lanes - 1) + 1
             lowest = first if step > 0 else first - span + 1
@@ -181,7 +182,7 @@ class Point:
         value = k.splat(self.value(kernel.value) if value is None else value, lanes)
         offset = self.offset(kernel.store)
         step, first = self._strided(offset)
-        if step is not None and 1 < step <= _LONGEST_SKIP and self._strip.mask is None:
+        if step is not None and 1 < step <= _LONGEST_SKIP and self._strip.mask is None and not k.target.is_gpu:
             for start in range(0, step * lanes, lanes):  # whole vectors, with the gaps masked
                 spread = k.shuffle(value, value, [(start + lane) // step for lane in range(lanes)])
                 mask = k.constant([(start + lane) % step == 0 for lane in range(lanes)], bool_)

@@ -1,4 +1,4 @@
-"""What the two attention schedules share: the valid keys, the bias, and a softmax that runs over blocks of keys.
+"""What the attention schedules share: the valid keys, the bias, and a softmax that runs over blocks of keys.
 
 Each block rescales what came before it:
 
@@ -9,11 +9,11 @@ Each block rescales what came before it:
 import math
 from collections.abc import Iterator
 
-from monotensor.codegen.cpu.schedules.reading import Reader
 from monotensor.codegen.kernels.formula import Literal, Position
 from monotensor.codegen.kernels.kinds import Attention
 from monotensor.codegen.kernels.views import Axis
 from monotensor.codegen.loops.builder import Builder, Value
+from monotensor.codegen.loops.reading import Reader
 from monotensor.codegen.maths import exp_nonpositive
 from monotensor.runtime.status import INDEX_OUT_OF_RANGE
 from monotensor.tensors.dtypes import int64
