@@ -205,6 +205,7 @@ from monotensor.tensors.state import Param, State
 from monotensor.tensors.symbolic import Dim
 from monotensor.tensors.tensor import B, D, K, Tensor
 from monotensor.transforms.control_flow import cond, scan, while_loop
+from monotensor.transforms.grad import grad, value_and_grad
 from monotensor.transforms.spec import Spec
 
 if TYPE_CHECKING:
@@ -340,6 +341,7 @@ __all__ = [
     "gather",
     "gather_nd",
     "get_backend",
+    "grad",
     "greater",
     "greater_equal",
     "hypot",
@@ -466,6 +468,7 @@ __all__ = [
     "unsqueeze",
     "unstack",
     "use_backend",
+    "value_and_grad",
     "var",
     "vecdot",
     "vector_norm",

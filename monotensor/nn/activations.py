@@ -9,7 +9,7 @@ from monotensor.tensors.backend import Backend
 from monotensor.tensors.dispatch import run
 from monotensor.tensors.functions.elementwise import clip, expm1, maximum, minimum, sigmoid, tanh, where
 from monotensor.tensors.functions.neural import softmax
-from monotensor.tensors.functions.operands import as_float, as_tensor
+from monotensor.tensors.functions.operands import as_float, as_tensor, promoted
 from monotensor.tensors.guards import require
 from monotensor.tensors.plans import planned
 from monotensor.tensors.tensor import AnyTensor, B, D, Tensor
@@ -18,9 +18,10 @@ from monotensor.tensors.tensor import AnyTensor, B, D, Tensor
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
+@planned
 def relu(x: Tensor[B, D]) -> Tensor[B, D]:
-    """`max(x, 0)`."""
-    return maximum(x, 0)
+    """`max(x, 0)`. Its gradient at 0 is 0."""
+    return run(Backend.relu, promoted((x, 0))[0])
 
 
 def relu6(x: Tensor[B, D]) -> Tensor[B, D]:

@@ -14,12 +14,12 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from monotensor.runtime.errors import DTypeError, ShapeError
-from monotensor.tensors.dispatch import TRANSFORM, backend_for
+from monotensor.tensors.dispatch import TRANSFORM, Transform, backend_for, is_known
 from monotensor.tensors.dtypes import bool_
 from monotensor.tensors.functions.shapes import stack
-from monotensor.tensors.graph import PROJECT, Graph, Node
+from monotensor.tensors.graph import Graph, Node
 from monotensor.tensors.guards import require
-from monotensor.tensors.ops import AnyOp, Control, Type
+from monotensor.tensors.ops import Control, Type
 from monotensor.tensors.state import State
 from monotensor.tensors.symbolic import Size
 from monotensor.tensors.tensor import AnyTensor
@@ -46,8 +46,8 @@ class _Traced:
     results: Tensors
 
     @staticmethod
-    def of(outer: Tracer, body: Body, types: Sequence[Type]) -> "_Traced":
-        tracer = Tracer(outer.base, outer.training, outer)
+    def of(outer: Transform, body: Body, types: Sequence[Type]) -> "_Traced":
+        tracer = Tracer(outer.base, outer=outer)
         arguments = [tracer.input(*each) for each in types]
         with tracer.active():
             return _Traced(tracer, [x.native for x in arguments], [tracer.lift(x) for x in body(arguments)])
@@ -56,30 +56,29 @@ class _Traced:
 class _Closure:
     """What some bodies take from outside. The `State` that any of them writes is threaded through all."""
 
-    def __init__(self, outer: Tracer, *bodies: _Traced) -> None:
+    def __init__(self, outer: Transform, *bodies: _Traced) -> None:
         self.outer, tracers = outer, [body.tracer for body in bodies]
         self.written: list[State] = list({state: None for tracer in tracers for state in tracer.written})
         self.read = list({state: None for tracer in tracers for state in tracer.initial if state not in self.written})
-        self.captured = list({node: None for tracer in tracers for node in tracer.captured})
+        self.captured = list({key: x for tracer in tracers for key, (x, _) in tracer.captured.items()}.values())
         self.changing = [outer.read(state) for state in self.written]
-        self.fixed = [*map(outer.read, self.read), *map(outer.tensor, self.captured)]
+        self.fixed = [*map(outer.read, self.read), *self.captured]
 
     def graph(self, body: _Traced, carries: int) -> Graph:
         """The body, with the written `State` as further carries, and whatever else it needs as its last inputs."""
         tracer = body.tracer
         with tracer.active():
             final = [tracer.read(state).native for state in (*self.written, *self.read)][: len(self.written)]
-            captured = [tracer.lift(self.outer.tensor(node)).native for node in self.captured]
+            captured = [tracer.lift(x).native for x in self.captured]
         changing, fixed = ([tracer.initial[state] for state in states] for states in (self.written, self.read))
         given, results = body.arguments, [x.native for x in body.results]
         inputs = (*given[:carries], *changing, *given[carries:], *fixed, *captured)
         return Graph(inputs, (*results[:carries], *final, *results[carries:]))
 
-    def record(self, op: AnyOp, operands: Tensors, types: list[Type], carries: int, /, **attributes: Any) -> Tensors:
+    def record(self, op: Control, operands: Tensors, types: list[Type], carries: int, /, **attributes: Any) -> Tensors:
         """Add the node. Its results after the first `carries` start with the new values of the written `State`."""
-        node = self.outer.apply(op, *operands, *self.fixed, **attributes)
         types = [*types[:carries], *map(_type, self.changing), *types[carries:]]
-        results = [self.outer.apply(PROJECT, node, index=index, **each._asdict()) for index, each in enumerate(types)]
+        results = self.outer.control(op, [*operands, *self.fixed], types, **attributes)
         for state, value in zip(self.written, results[carries:], strict=False):
             self.outer.write(state, value)
         return results[:carries] + results[carries + len(self.written) :]
@@ -89,14 +88,15 @@ def _type(x: AnyTensor) -> Type:
     return Type(x.shape, x.dtype)
 
 
-def _tracer() -> Tracer | None:
+def _staging(*predicate: AnyTensor) -> Transform | None:
+    """The transform to hand a node to, unless Python's own control flow will do."""
     transform = TRANSFORM.get()
-    return transform if isinstance(transform, Tracer) else None
+    return transform if transform is not None and (transform.records or not all(map(is_known, predicate))) else None
 
 
 def scan(step: Body, carries: Tensors, xs: Tensors, length: Size, reverse: bool) -> Tensors:
     """`step` maps the carries and one slice of each of `xs` to new carries and ys. Gives carries and stacked ys."""
-    count, outer = len(carries), _tracer()
+    count, outer = len(carries), _staging()
     types = [*map(_type, carries), *[Type(x.shape[1:], x.dtype) for x in xs]]
     if outer is not None:
         body = _Traced.of(outer, step, types)
@@ -108,7 +108,7 @@ def scan(step: Body, carries: Tensors, xs: Tensors, length: Size, reverse: bool)
         return closure.record(SCAN, operands, types, count, bodies=(closure.graph(body, count),), **counts)
     if int(length) == 0:  # the ys have no elements, but only the step knows their shapes
         backend = backend_for([*carries, *xs])
-        results = _Traced.of(Tracer(backend), step, types).results
+        results = _Traced.of(TRANSFORM.get() or Tracer(backend), step, types).results
         check_alike("scan's carry", carries, results[:count])
         return carries + [backend.full(shape=(0, *y.shape), value=0, dtype=y.dtype) for y in results[count:]]
     rows: list[Tensors] = []
@@ -122,7 +122,7 @@ def scan(step: Body, carries: Tensors, xs: Tensors, length: Size, reverse: bool)
 
 def cond(predicate: AnyTensor, if_true: Body, if_false: Body) -> Tensors:
     """The branches take no arguments; they close over what they need."""
-    if (outer := _tracer()) is None:
+    if (outer := _staging(predicate)) is None:
         return if_true([]) if predicate else if_false([])
     branches = [_Traced.of(outer, branch, []) for branch in (if_true, if_false)]
     check_alike("the results of cond's branches", branches[0].results, branches[1].results)
@@ -132,12 +132,6 @@ def cond(predicate: AnyTensor, if_true: Body, if_false: Body) -> Tensors:
 
 
 def while_loop(test: Body, step: Body, carries: Tensors) -> Tensors:
-    if (outer := _tracer()) is None:
-        while test(carries)[0]:
-            results = step(carries)
-            check_alike("while_loop's value", carries, results)
-            carries = results
-        return carries
     # A test may write `State` too, and runs once more than the step. So it runs before the loop and ends each step,
     # and its answer is the first carry.
     types = [Type((), bool_), *map(_type, carries)]
@@ -148,6 +142,11 @@ def while_loop(test: Body, step: Body, carries: Tensors) -> Tensors:
         return test(results) + results
 
     first = test(carries)
+    while (outer := _staging(*first)) is None:
+        if not first[0]:
+            return carries
+        going, *carries = step_and_test(first + carries)
+        first = [going]
     body = _Traced.of(outer, step_and_test, types)
     closure, count = _Closure(outer, body), len(types)
     attributes = {"bodies": (closure.graph(body, count),), "carries": count + len(closure.written)}

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from monotensor.runtime.errors import BackendError
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.dtypes import DType
-from monotensor.tensors.ops import AnyOp
+from monotensor.tensors.ops import AnyOp, Control, Type
 from monotensor.tensors.selection import BackendLike, chosen_backend, get_backend
 from monotensor.tensors.symbolic import Shape
 
@@ -26,23 +26,40 @@ T = TypeVar("T")
 class Handle:
     """What a tensor holds. `Tensor` adds the functions as methods, so the functions know it by this base."""
 
-    __slots__ = ("backend", "dtype", "native", "shape")
+    __slots__ = ("__weakref__", "backend", "dtype", "native", "shape")
 
     def __init__(self, native: Any, backend: Backend, shape: Shape, dtype: DType) -> None:
         self.native, self.backend, self.shape, self.dtype = native, backend, shape, dtype
 
 
 class Transform(Backend):
-    """A backend that stands in front of another, `base`.
+    """A backend that stands in front of another, `base`, and perhaps inside an `outer` transform.
 
     While it is active it takes every operation, every new tensor, every `State` access and every call of a module.
     """
 
-    training: bool | None = None  # the mode that all modules are in, or None to leave each its own
-
-    def __init__(self, base: Backend) -> None:
+    def __init__(self, base: Backend, outer: Transform | None = None) -> None:
         super().__init__(base.float_dtype)
-        self.base = base
+        self.base, self.outer = base, outer
+        self.records: bool = outer is not None and outer.records  # whether its operations end in a graph
+
+    def stack(self) -> Iterator[Transform]:
+        """This transform and those around it, innermost first."""
+        yield self
+        yield from self.outer.stack() if self.outer else ()
+
+    @property
+    def training(self) -> bool | None:
+        """The mode that all modules are in, or None to leave each its own."""
+        return self.outer.training if self.outer else None
+
+    def knows(self, x: AnyTensor) -> bool:
+        """Whether Python can read the values of one of its tensors."""
+        return False
+
+    @abstractmethod
+    def control(self, op: Control, operands: list[AnyTensor], types: list[Type], **attributes: Any) -> list[AnyTensor]:
+        """Carry out a control-flow node, whose results have these types."""
 
     @abstractmethod
     def adopt(self, state: State, value: AnyTensor) -> None:
@@ -68,6 +85,11 @@ def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
         yield
     finally:
         variable.reset(token)
+
+
+def is_known(x: AnyTensor) -> bool:
+    """Whether Python can read a tensor's values."""
+    return not isinstance(x.backend, Transform) or x.backend.knows(x)
 
 
 def backend_for_new(backend: BackendLike | None) -> Backend:

@@ -153,6 +153,11 @@ def replay(graph: Graph, *inputs: AnyTensor, wider: Mapping[DType, DType] | None
     return _replay(graph.resized(sizes), list(inputs), wider or {}, backend_for(inputs))
 
 
+def run_body(graph: Graph, inputs: list[AnyTensor]) -> list[AnyTensor]:
+    """Run the body of a control-flow node, whose sizes are those of the function that it stands in."""
+    return _replay(graph, inputs, {}, backend_for(inputs))
+
+
 def _replay(graph: Graph, inputs: list[AnyTensor], wider: Mapping[DType, DType], base: Backend) -> list[AnyTensor]:
     backend = TRANSFORM.get() or base
     values: dict[Node, Any] = dict(zip(graph.inputs, inputs, strict=True))

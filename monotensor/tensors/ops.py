@@ -1,8 +1,8 @@
-"""Operations as values: each carries its shape and dtype rule, and its family says how the compiler treats it."""
+"""Operations as values: each carries its rules of type, gradient and batching, and its family supplies defaults."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, TypeAlias, overload
 
@@ -22,20 +22,45 @@ class Type(NamedTuple):
     dtype: DType
 
 
+class Piece(NamedTuple):
+    """A gradient that is zero but for one block."""
+
+    values: AnyTensor
+    corner: Shape
+
+
+# For each leading operand: its gradient, a function that is called only if that is needed, or None for zero. A gradient
+# may have the shape that its operand was broadcast to.
+Gradients: TypeAlias = Sequence["AnyTensor | Piece | Callable[[], AnyTensor] | None"]
+Gradient: TypeAlias = Callable[..., Gradients]
+Batching: TypeAlias = Callable[..., "AnyTensor"]
+
+
+def constant(*_: Any, **__: Any) -> Gradients:
+    """The gradient rule of an operation whose result counts as a constant."""
+    return ()
+
+
 class Op(Generic[P]):
     """One operation. Declared in a backend mixin, it is also that mixin's method, which calls `apply`.
 
     Operands are positional tensors, and attributes are hashable keywords. `rule` takes the operation and both, checks
     them, and gives the result's type. An operation with a `definition` is composed; the others are primitives.
+    A composed operation that has no `gradient` or no `batching` rule is transformed through its definition.
     """
 
     name: str
 
     def __init__(
-        self, rule: Callable[Concatenate[AnyOp, P], Type], definition: Callable[..., AnyTensor] | None = None
+        self,
+        rule: Callable[Concatenate[AnyOp, P], Type],
+        definition: Callable[..., AnyTensor] | None = None,
+        *,
+        gradient: Gradient | None = None,
+        batching: Batching | None = None,
     ) -> None:
         self.infer: Callable[P, Type] = partial(rule, self)
-        self.definition = definition
+        self.definition, self.gradient, self.batching = definition, gradient, batching
 
     def named(self, name: str) -> Self:
         self.name = name
@@ -72,8 +97,10 @@ def _by_name(name: str) -> AnyOp:
 class Elementwise(Op[P]):
     """Each result element depends on the elements at the same place in the broadcast operands."""
 
-    def __init__(self, rule: Callable[Concatenate[AnyOp, P], Type], kinds: Kinds) -> None:
-        super().__init__(rule)
+    def __init__(
+        self, rule: Callable[Concatenate[AnyOp, P], Type], kinds: Kinds, gradient: Gradient = constant
+    ) -> None:
+        super().__init__(rule, gradient=gradient)
         self.kinds = kinds
 
 
@@ -85,8 +112,9 @@ class View(Op[P]):
         rule: Callable[Concatenate[AnyOp, P], Type],
         source: Callable[..., Shape],
         definition: Callable[..., AnyTensor] | None = None,
+        **rules: Any,
     ) -> None:
-        super().__init__(rule, definition)
+        super().__init__(rule, definition, **rules)
         self.source = source
 
 
@@ -99,8 +127,10 @@ class Reduction(Op[P]):
         combine: str,
         identity: Callable[[DType], float],
         definition: Callable[..., AnyTensor] | None = None,
+        *,
+        gradient: Gradient = constant,
     ) -> None:
-        super().__init__(rule, definition)
+        super().__init__(rule, definition, gradient=gradient)
         self.combine, self.identity = combine, identity
 
 
@@ -129,9 +159,9 @@ class Control(Op[...]):
         self.run, self.captures_from = run, captures_from
 
 
-def composed(rule: Callable[..., Type]) -> Callable[[Callable[Concatenate[Any, P], AnyTensor]], Op[P]]:
+def composed(rule: Callable[..., Type], **rules: Any) -> Callable[[Callable[Concatenate[Any, P], AnyTensor]], Op[P]]:
     """Declare a method as an operation. Its body is the fallback for backends, and the oracle for fast versions."""
-    return lambda definition: Op(rule, definition)
+    return lambda definition: Op(rule, definition, **rules)
 
 
 def check_kind(op: AnyOp, x: AnyTensor, kinds: Kinds) -> None:
@@ -167,12 +197,18 @@ def broadcast_shapes(name: str, *shapes: Shape) -> Shape:
     return result
 
 
-def elementwise(kinds: Kinds, result: DType | None = None) -> Elementwise[...]:
-    """An operation on operands of one dtype, whose result has that dtype unless another is given."""
+def elementwise(kinds: Kinds, *slopes: Callable[..., AnyTensor], result: DType | None = None) -> Elementwise[...]:
+    """An operation on operands of one dtype, whose result has that dtype unless another is given.
+
+    Each of `slopes` gives one operand's gradient from that of the result, the result itself and the operands.
+    """
+
+    def gradient(backend: Any, *values: AnyTensor) -> Gradients:
+        return [partial(slope, *values) for slope in slopes]
 
     def rule(op: AnyOp, first: AnyTensor, *others: AnyTensor) -> Type:
         check_kind(op, first, kinds)
         shape = broadcast_shapes(op.name, first.shape, *[x.shape for x in others]) if others else first.shape
         return Type(shape, first.dtype if result is None else result)
 
-    return Elementwise(rule, kinds)
+    return Elementwise(rule, kinds, gradient if slopes else constant)

@@ -131,7 +131,7 @@ def like_first(op: AnyOp, /, x: AnyTensor, *others: AnyTensor, **_: Any) -> Type
 
 
 def attention(
-    op: AnyOp, q: AnyTensor, k: AnyTensor, v: AnyTensor, bias: AnyTensor, length: AnyTensor, **_: Any
+    op: AnyOp, /, q: AnyTensor, k: AnyTensor, v: AnyTensor, bias: AnyTensor, length: AnyTensor, **_: Any
 ) -> Type:
     check_kind(op, q, FLOAT)
     check_kind(op, length, INT)

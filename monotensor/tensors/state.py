@@ -30,7 +30,7 @@ class State:
 
     @value.setter
     def value(self, value: Any) -> None:
-        old = self.stored
+        old = self.value
         if isinstance(value, SCALARS):
             value = promoted((old, value))[1]
         new = value if is_tensor(value) else tensor(value, None if hasattr(value, "dtype") else old.dtype, old.backend)

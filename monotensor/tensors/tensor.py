@@ -206,6 +206,9 @@ class Tensor(Handle, Generic[B, D, K]):
     log2 = elementwise.log2
     log10 = elementwise.log10
     tan = elementwise.tan
+    sinh = elementwise.sinh
+    cosh = elementwise.cosh
+    hypot = _operator(elementwise.hypot)
     pow = _operator(elementwise.pow)
     maximum = _operator(elementwise.maximum)
     minimum = _operator(elementwise.minimum)

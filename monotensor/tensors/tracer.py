@@ -12,10 +12,10 @@ from monotensor.tensors.attributes import Attributes
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.dispatch import TRANSFORM, Transform, setting
 from monotensor.tensors.dtypes import DType
-from monotensor.tensors.graph import CONSTANT, INPUT, Node
+from monotensor.tensors.graph import CONSTANT, INPUT, PROJECT, Node
 from monotensor.tensors.guards import Assumptions
 from monotensor.tensors.module import Module
-from monotensor.tensors.ops import AnyOp
+from monotensor.tensors.ops import AnyOp, Control, Type
 from monotensor.tensors.state import State
 from monotensor.tensors.symbolic import KNOWLEDGE, Shape, Symbolic
 from monotensor.tensors.tensor import AnyTensor, Tensor
@@ -39,23 +39,27 @@ def identity(node: Node) -> object:
 class Tracer(Transform):
     """Records a function for `base`. An operation that repeats an earlier one gives the same node.
 
-    The tracer of a control-flow body has an `outer` one, whose tensors and `State` become inputs of the body.
+    The tracer of a control-flow body has an `outer` transform, whose tensors and `State` become inputs of the body.
     """
 
     name = "tracer"
 
-    def __init__(self, base: Backend, training: bool | None = None, outer: "Tracer | None" = None) -> None:
-        super().__init__(base)
-        self.training = training
-        self.outer = outer
-        self.assumptions: Assumptions = outer.assumptions if outer else Assumptions()
-        self.captured: dict[Node, AnyTensor] = {}  # the input that stands for each node of the outer tracer
+    def __init__(self, base: Backend, training: bool | None = None, outer: Transform | None = None) -> None:
+        super().__init__(base, outer)
+        self.records, self._training = True, training
+        around = next((each for each in outer.stack() if isinstance(each, Tracer)), None) if outer else None
+        self.assumptions: Assumptions = around.assumptions if around else Assumptions()
+        self.captured: dict[object, tuple[AnyTensor, AnyTensor]] = {}  # each outer tensor, and the input for it
         self.initial: dict[State, Node] = {}  # the input that stands for each outside State that was touched
         self.written: dict[State, None] = {}  # the outside States that were written, in order
-        self.modules: dict[int, Module] = outer.modules if outer else {}
-        self.attributes: Attributes = outer.attributes if outer else Attributes()
+        self.modules: dict[int, Module] = around.modules if around else {}
+        self.attributes: Attributes = around.attributes if around else Attributes()
         self._values: dict[State, AnyTensor] = {}
         self._nodes: dict[object, Node] = {}
+
+    @property
+    def training(self) -> bool | None:
+        return super().training if self._training is None else self._training
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -88,19 +92,21 @@ class Tracer(Transform):
     def lift(self, x: AnyTensor) -> AnyTensor:
         if x.backend is self or self.outer is None or not isinstance(x.backend, Transform):
             return super().lift(x)
-        node = self.outer.lift(x).native
-        if node not in self.captured:
-            self.captured[node] = self.input(node.shape, node.dtype)
-        return self.captured[node]
+        x = self.outer.lift(x)
+        if x.native not in self.captured:
+            self.captured[x.native] = x, self.input(x.shape, x.dtype)
+        return self.captured[x.native][1]
+
+    def control(self, op: Control, operands: list[AnyTensor], types: list[Type], **attributes: Any) -> list[AnyTensor]:
+        node = self.apply(op, *operands, **attributes)
+        return [self.apply(PROJECT, node, index=index, **each._asdict()) for index, each in enumerate(types)]
 
     def from_numpy(self, array: NDArray[Any]) -> AnyTensor:
         return self.record(Node(CONSTANT, (), {}, array.shape, array.dtype, array))
 
     def to_numpy(self, x: AnyTensor) -> NoReturn:
         active = TRANSFORM.get()
-        while isinstance(active, Tracer) and active is not self:
-            active = active.outer
-        if active is not self:
+        if active is None or self not in active.stack():
             self._escaped()
         raise TraceError(
             f"the values of {x} are known only at run time, so Python cannot read them or branch on them; "
@@ -117,7 +123,7 @@ class Tracer(Transform):
 
     def read(self, state: State) -> AnyTensor:
         if state not in self._values:
-            stored = state.stored
+            stored = self.outer.read(state) if self.outer else state.stored
             if self.outer is None and isinstance(stored.backend, Transform):
                 self._escaped()
             self._values[state] = self.input(stored.shape, stored.dtype)

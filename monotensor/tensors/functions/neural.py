@@ -6,8 +6,8 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from monotensor.runtime.errors import DTypeError, ShapeError
+from monotensor.tensors.attention import plain_attention
 from monotensor.tensors.backend import Backend
-from monotensor.tensors.contract import plain_attention
 from monotensor.tensors.dispatch import backend_for, run
 from monotensor.tensors.dtypes import Bool, Float, Int, int64, kind_of
 from monotensor.tensors.functions.elementwise import rsqrt, where

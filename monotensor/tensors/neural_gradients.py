@@ -1,0 +1,161 @@
+"""The gradient rules of the operations that neural networks spend their time in. `gradients` says what a rule is."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+from monotensor.tensors.attention import attention_weights
+from monotensor.tensors.gradients import block, folded, run_of, zeros_like
+from monotensor.tensors.ops import Gradients
+from monotensor.tensors.symbolic import Shape, maximum, product
+from monotensor.tensors.windows import Ints, Widths, padded, unfolded
+
+if TYPE_CHECKING:
+    from monotensor.tensors.tensor import AnyTensor
+
+
+def gather(backend: Any, g: AnyTensor, y: AnyTensor, x: AnyTensor, *indices: AnyTensor) -> Gradients:
+    return (backend.scatter(zeros_like(backend, x), g, *indices, combine="add"),)
+
+
+def softmax(backend: Any, g: AnyTensor, y: AnyTensor, x: AnyTensor, *, axis: int) -> Gradients:
+    return (y * (g - (g * y).sum(axis, keepdims=True)),)
+
+
+def log_softmax(backend: Any, g: AnyTensor, y: AnyTensor, x: AnyTensor, *, axis: int) -> Gradients:
+    return (g - y.exp() * g.sum(axis, keepdims=True),)
+
+
+def layer_norm(backend: Any, g: AnyTensor, y: AnyTensor, x: AnyTensor, *, axes: Ints, eps: float) -> Gradients:
+    centred = x - x.mean(axes, keepdims=True)
+    scale = ((centred * centred).mean(axes, keepdims=True) + eps).rsqrt()
+    return ((g - g.mean(axes, keepdims=True) - y * (g * y).mean(axes, keepdims=True)) * scale,)
+
+
+def _filters(
+    backend: Any, x: AnyTensor, g: AnyTensor, shape: Shape, stride: Ints, padding: Widths, dilation: Ints, groups: int
+) -> AnyTensor:
+    """The gradient of the filters that take `x` to `g`: each group's outputs times its windows, over all places."""
+    rank, axes = x.ndim, range(2, x.ndim)
+    windows = unfolded(backend, padded(backend, x, axes, padding), axes, shape[2:], stride, dilation)
+    places = product((g.shape[0], *g.shape[2:]))
+    rows = windows.permute(0, *axes, 1, *range(rank, windows.ndim)).reshape(places, groups, product(shape[1:]))
+    outputs = g.swapaxes(0, 1).reshape(groups, shape[0] // groups, places)
+    return (outputs @ rows.swapaxes(0, 1)).reshape(shape)
+
+
+def conv(
+    backend: Any, g: AnyTensor, y: AnyTensor, x: AnyTensor, weight: AnyTensor, *, padding: Widths, **options: Any
+) -> Gradients:
+    spatial = zip(g.shape[2:], weight.shape[2:], options["stride"], options["dilation"], strict=True)
+    reach = [(count - 1) * step + gap * (size - 1) + 1 for count, size, step, gap in spatial]
+    cut = tuple((before, end - before - n) for (before, _), end, n in zip(padding, reach, x.shape[2:], strict=True))
+    return (
+        lambda: backend.conv_transpose(g, weight, padding=cut, **options),
+        lambda: _filters(backend, x, g, weight.shape, padding=padding, **options),
+    )
+
+
+def conv_transpose(
+    backend: Any, g: AnyTensor, y: AnyTensor, x: AnyTensor, weight: AnyTensor, *, padding: Widths, **options: Any
+) -> Gradients:
+    added = [(maximum(-before, 0), maximum(-after, 0)) for before, after in padding]
+    sizes = [n - before - after for n, (before, after) in zip(g.shape[2:], added, strict=True)]
+    g = block(backend, g, (0, 0, *[before for before, _ in added]), (*g.shape[:2], *sizes))
+    cut = tuple((before + first, after + last) for (before, after), (first, last) in zip(padding, added, strict=True))
+    return (
+        lambda: backend.conv(g, weight, padding=cut, **options),
+        lambda: _filters(backend, g, x, weight.shape, padding=cut, **options),
+    )
+
+
+def pool(
+    backend: Any,
+    g: AnyTensor,
+    y: AnyTensor,
+    x: AnyTensor,
+    *,
+    axes: Ints,
+    sizes: Ints,
+    stride: Ints,
+    padding: Widths,
+    dilation: Ints,
+    combine: str,
+) -> Gradients:
+    """Of a window's equal maxima, the first takes all."""
+    whole, taps = padded(backend, x, axes, padding, -math.inf), math.prod(sizes)
+    spread = g[..., None].broadcast_to((*g.shape, taps))
+    if combine == "maximum":
+        first = unfolded(backend, whole, axes, sizes, stride, dilation).reshape(spread.shape).argmax(-1, keepdims=True)
+        spread = spread.masked_fill(backend.iota(size=taps) != first, 0)
+    spread = spread.reshape(*g.shape, *sizes)
+    for axis, step, gap, (before, _) in reversed(list(zip(axes, stride, dilation, padding, strict=True))):
+        spread = run_of(
+            backend, folded(backend, spread, whole.shape[axis], axis, step, gap), axis, before, x.shape[axis]
+        )
+    return (spread,)
+
+
+def attention(
+    backend: Any,
+    g: AnyTensor,
+    y: AnyTensor,
+    q: AnyTensor,
+    k: AnyTensor,
+    v: AnyTensor,
+    bias: AnyTensor,
+    length: AnyTensor,
+    *,
+    causal: bool,
+) -> Gradients:
+    """The weights are computed again. A hidden key has weight 0, and must not spread a NaN that it holds."""
+    weights, unused = attention_weights(backend, q, k, bias, length, causal)
+    total = weights.sum(-1, keepdims=True)
+    weights = weights * (1 / total.masked_fill(total == 0, 1))
+    scores = weights * (g @ v.masked_fill(unused, 0).mT - (g * y).sum(-1, keepdims=True))
+    return lambda: scores @ k.masked_fill(~k.isfinite(), 0), lambda: scores.mT @ q, lambda: weights.mT @ g, scores
+
+
+def lstm(
+    backend: Any,
+    g: AnyTensor,
+    y: AnyTensor,
+    drive: AnyTensor,
+    h: AnyTensor,
+    c: AnyTensor,
+    weight: AnyTensor,
+    *,
+    reverse: bool,
+) -> Gradients:
+    """Every h is known, so the gates of all steps are one product, and so is the gradient of the weight."""
+    from monotensor.tensors.control import scan  # which needs the contract that this is part of
+
+    steps, batch, width = drive.shape[0], *h.shape
+    outputs = run_of(backend, y, 0, 0, steps)
+    ordered = backend.concat(*((outputs, h[None]) if reverse else (h[None], outputs)), axis=0)
+    earlier = run_of(backend, ordered, 0, int(reverse), steps)
+    admit, keep, candidate, emit = (earlier @ weight.T + drive).split(4, -1)
+    admit, keep, candidate, emit = admit.sigmoid(), keep.sigmoid(), candidate.tanh(), emit.sigmoid()
+
+    def remember(values: list[AnyTensor]) -> list[AnyTensor]:
+        c, keep, new = values
+        return [keep * c + new, c]
+
+    def back(values: list[AnyTensor]) -> list[AnyTensor]:
+        dh, dc, output, admit, keep, candidate, emit, c = values
+        dh, squashed = dh + output, (keep * c + admit * candidate).tanh()
+        dc = dc + dh * emit * (1 - squashed * squashed)
+        gates = dc.backend.concat(
+            dc * candidate * admit * (1 - admit),
+            dc * c * keep * (1 - keep),
+            dc * admit * (1 - candidate * candidate),
+            dh * squashed * emit * (1 - emit),
+            axis=1,
+        )
+        return [gates @ weight, dc * keep, gates]
+
+    cells = scan(remember, [c], [keep, admit * candidate], steps, reverse)[1]
+    sequences = [run_of(backend, g, 0, 0, steps), admit, keep, candidate, emit, cells]
+    dh, dc, gates = scan(back, [g[-2], g[-1]], sequences, steps, not reverse)
+    return gates, dh, dc, lambda: gates.reshape(steps * batch, 4 * width).T @ earlier.reshape(steps * batch, width)

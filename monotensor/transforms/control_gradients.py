@@ -1,0 +1,103 @@
+"""Gradients of control-flow nodes. Each rule runs its body again on the way back, and differentiates that."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import compress
+from typing import Any, TypeVar
+
+from monotensor.runtime.errors import TraceError
+from monotensor.tensors import control
+from monotensor.tensors.control import COND, SCAN, WHILE, Tensors
+from monotensor.tensors.dtypes import Float, kind_of
+from monotensor.tensors.functions.creation import zeros_like
+from monotensor.tensors.graph import Graph, Node, run_body
+from monotensor.tensors.ops import Control, Gradients, constant
+from monotensor.tensors.symbolic import Size
+from monotensor.tensors.tensor import AnyTensor
+from monotensor.transforms.autodiff import linearised
+from monotensor.transforms.dependence import Flags, reached
+from monotensor.transforms.tape import Backward, Cotangents
+
+T = TypeVar("T")
+
+
+def _carries_gradient(node: Node) -> bool:
+    return kind_of(node.dtype) is Float and node.op.gradient is not constant
+
+
+def spread(items: Iterable[T], flags: Sequence[bool]) -> list[T | None]:
+    """The items at the places that are flagged."""
+    supply = iter(items)
+    return [next(supply) if flag else None for flag in flags]
+
+
+def or_zeros(gradients: Cotangents, values: Iterable[AnyTensor]) -> Tensors:
+    return [zeros_like(x) if g is None else g for g, x in zip(gradients, values, strict=True)]
+
+
+def _body_gradients(body: Graph, values: Tensors, wanted: Flags, seeds: Cotangents) -> Tensors:
+    return or_zeros(linearised(partial(run_body, body), values, wanted)[1](seeds), compress(values, wanted))
+
+
+def _scan(
+    values: Tensors, wanted: Flags, *, bodies: tuple[Graph], carries: int, xs: int, length: Size, reverse: bool
+) -> tuple[Tensors, Backward]:
+    """The way forward keeps the carries that each step starts from. The way back is a scan in the other direction."""
+    (body,), first_fixed = bodies, carries + xs
+    sequences, fixed = values[carries:first_fixed], values[first_fixed:]
+    kept = control.scan(
+        lambda given: run_body(body, given + fixed) + given[:carries], values[:carries], sequences, length, reverse
+    )
+    results, history = kept[: len(body.outputs)], kept[len(body.outputs) :]
+
+    def backward(arrived: Cotangents) -> Gradients:
+        last = list(compress(or_zeros(arrived[:carries], values[:carries]), wanted))
+        totals = [zeros_like(x) for x in compress(fixed, wanted[first_fixed:])]
+        seeded, count = [g is not None for g in arrived[carries:]], len(last) + len(totals)
+
+        def step(given: Tensors) -> Tensors:
+            seeds = spread(given, wanted[:carries]) + spread(given[count + first_fixed :], seeded)
+            found = _body_gradients(body, given[count : count + first_fixed] + fixed, wanted, seeds)
+            parts = found[len(found) - len(totals) :]
+            sums = [total + part for total, part in zip(given[len(last) : count], parts, strict=True)]
+            return found[: len(last)] + sums + found[len(last) : len(found) - len(totals)]
+
+        rows = [*history, *sequences, *[g for g in arrived[carries:] if g is not None]]
+        found = control.scan(step, last + totals, rows, length, not reverse)
+        return spread(found[: len(last)] + found[count:] + found[len(last) : count], wanted)
+
+    return results, backward
+
+
+def _cond(values: Tensors, wanted: Flags, *, bodies: tuple[Graph, Graph]) -> tuple[Tensors, Backward]:
+    def backward(arrived: Cotangents) -> Gradients:
+        def branch(body: Graph, _: Tensors) -> Tensors:
+            return _body_gradients(body, values[1:], wanted[1:], arrived)
+
+        return spread(control.cond(values[0], *[partial(branch, body) for body in bodies]), wanted)
+
+    return COND.run(run_body, values, bodies=bodies), backward
+
+
+def _while(values: Tensors, wanted: Flags, **attributes: Any) -> tuple[Tensors, Backward]:
+    error = TraceError(
+        "a traced while_loop cannot be differentiated, since the number of steps to keep is unknown; use mt.scan with "
+        "a largest length and mt.cond inside, give the loop a rule with mt.custom_vjp, or use mt.stop_gradient"
+    )
+
+    def backward(arrived: Cotangents) -> Gradients:
+        raise error
+
+    return WHILE.run(run_body, values, **attributes), backward
+
+
+_RULES: dict[Control, Callable[..., tuple[Tensors, Backward]]] = {SCAN: _scan, COND: _cond, WHILE: _while}
+
+
+def differentiated(op: Control, values: Tensors, tracked: Flags, **attributes: Any) -> tuple[Tensors, Flags, Backward]:
+    """A node's results, which of them depend on the tracked operands, and its way back."""
+    wanted, live = reached(op, tracked, attributes, _carries_gradient)
+    if not any(live):
+        return op.run(run_body, values, **attributes), live, constant
+    results, backward = _RULES[op](values, wanted, **attributes)
+    return results, live, backward

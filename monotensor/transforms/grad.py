@@ -1,0 +1,171 @@
+"""`grad` and its kin: derivatives with respect to arguments and to `State`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
+from typing import Any, TypeAlias, final
+
+from monotensor.runtime.errors import DTypeError, OptionError, ShapeError
+from monotensor.tensors.control import Tensors
+from monotensor.tensors.dispatch import backend_for
+from monotensor.tensors.functions.creation import ones_like
+from monotensor.tensors.functions.operands import as_tensor
+from monotensor.tensors.module import Module
+from monotensor.tensors.state import State
+from monotensor.tensors.symbolic import same
+from monotensor.transforms.autodiff import Autodiff, is_float
+from monotensor.transforms.control_gradients import or_zeros
+from monotensor.transforms.nested import Nested, check_functions
+from monotensor.transforms.tape import Cotangents, pull_back
+
+States: TypeAlias = Mapping[str, State] | Sequence[State] | State | Module
+Argnums: TypeAlias = int | Sequence[int] | None
+
+
+def list_states(name: str, states: Any) -> list[State]:
+    found = list(states.values()) if isinstance(states, Mapping) else states
+    found = list(found) if isinstance(found, list | tuple) else [found]
+    for state in found:
+        if not isinstance(state, State):
+            hint = "; write argnums= to choose arguments" if isinstance(state, int) else ""
+            raise DTypeError(
+                f"{name} takes a dict of State, such as model.parameters(), but found a {type(state).__name__}{hint}"
+            )
+    return found
+
+
+@final
+class Variables:
+    """What a function is differentiated with respect to: some `State`, some of its arguments, or both."""
+
+    def __init__(self, name: str, states: States | None, argnums: Argnums) -> None:
+        self.name, self._argnums = name, 0 if states is None and argnums is None else argnums
+        self._given = states.parameters() if isinstance(states, Module) else states
+        self._listed = [] if states is None else list_states(name, self._given)
+        self.states = list(dict.fromkeys(self._listed))
+        chosen = self._argnums
+        self.numbers = [] if chosen is None else list(chosen) if isinstance(chosen, Sequence) else [chosen]
+        if not all(isinstance(number, int) for number in self.numbers):
+            raise DTypeError(f"{name}'s argnums is an integer or a sequence of them, not {argnums!r}")
+
+    def places(self, args: Sequence[Any]) -> list[int]:
+        if not all(-len(args) <= number < len(args) for number in self.numbers):
+            raise OptionError(
+                f"{self.name} is to differentiate by argument {self._argnums}, but the call has {len(args)} positional "
+                "arguments; pass it by position, or give states, such as model.parameters()"
+            )
+        places = [number % len(args) for number in self.numbers]
+        if len(set(places)) < len(places):
+            raise OptionError(f"{self.name}'s argnums {self._argnums} names an argument twice")
+        return places
+
+    def arrange(self, by_state: Sequence[Any], by_argument: Sequence[Any]) -> Any:
+        """One item for each `State` and each argument, in the form in which they were named."""
+        arguments = by_argument[0] if isinstance(self._argnums, int) else tuple(by_argument)
+        if self._given is None:
+            return arguments
+        items = list(map(dict(zip(self.states, by_state, strict=True)).get, self._listed))
+        if isinstance(self._given, Mapping):
+            states: Any = dict(zip(self._given, items, strict=True))
+        else:
+            states = items[0] if isinstance(self._given, State) else items
+        return states if self._argnums is None else (states, arguments)
+
+
+@final
+class Taped:
+    """One call of a function, kept so that gradients can be taken back through it."""
+
+    def __init__(
+        self, fn: Callable[..., Any], variables: Variables, has_aux: bool, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> None:
+        name, states, places = variables.name, variables.states, variables.places(args)
+        self._variables, self._arguments, self.result = variables, Nested("the arguments"), Nested("the result")
+        self.inputs = [state.value for state in states] + self._arguments.flatten([args[at] for at in places])
+        for x in self.inputs:
+            if not is_float(x):
+                raise DTypeError(
+                    f"{name} differentiates by floats, but one input is {x.dtype} of shape {x.shape}; "
+                    "convert it (write 2.0 for 2), or leave it out of argnums and states"
+                )
+        self._tape = tape = Autodiff(backend_for(self.inputs or args))
+        with tape.taping():
+            for state, x in zip(states, self.inputs, strict=False):
+                tape.watch(x, state)
+            watched = self._arguments.rebuild([tape.watch(x) for x in self.inputs[len(states) :]])
+            changed = dict(zip(places, watched, strict=True))
+            value = fn(*[changed.get(at, x) for at, x in enumerate(args)], **kwargs)
+            self.aux: tuple[Any, ...] = ()
+            if has_aux:
+                if not isinstance(value, tuple | list) or len(value) != 2:
+                    raise DTypeError(f"with has_aux=True, {name} needs a function that returns a pair (value, aux)")
+                value, self.aux = value[0], (value[1],)
+            self.outputs = self.result.flatten(value)
+            self._slots = tape.slots(self.outputs)
+        self.value = self.result.rebuild(self.outputs)
+
+    def pull(self, seeds: Cotangents, last_time: bool = False) -> Tensors:
+        """The gradient of each input. The last time, each step's values are let go as soon as they have been used."""
+        steps = self._tape.steps if last_time else list(self._tape.steps)
+        return or_zeros(pull_back(steps, self._slots, seeds, self._tape.inputs), self.inputs)
+
+    def arrange(self, by_input: Tensors) -> Any:
+        count = len(self._variables.states)
+        return self._variables.arrange(by_input[:count], self._arguments.rebuild(by_input[count:]))
+
+
+def _differentiate(
+    name: str, fn: Callable[..., Any], variables: Variables, has_aux: bool, answer: Callable[..., Any]
+) -> Callable[..., Any]:
+    check_functions(name, fn)
+
+    @wraps(fn, assigned=("__name__", "__qualname__"), updated=())
+    def differentiated(*args: Any, **kwargs: Any) -> Any:
+        call = Taped(fn, variables, has_aux, args, kwargs)
+        if len(call.outputs) != 1 or call.value is not call.outputs[0]:
+            raise DTypeError(
+                f"{name} needs a function that returns one number, not a {type(call.value).__name__}; "
+                "to return more, give (value, aux) and pass has_aux=True"
+            )
+        value = as_tensor(call.value)
+        if not same(value.size, 1):
+            raise ShapeError(
+                f"{name} needs a function that returns one number, not shape {value.shape}; "
+                "reduce it with .sum() or .mean(), or use mt.jacobian or mt.vjp"
+            )
+        if not is_float(value):
+            raise DTypeError(f"{name} needs a function that returns a float, not {value.dtype}")
+        return answer(call.arrange(call.pull([ones_like(value)], last_time=True)), value, *call.aux)
+
+    return differentiated
+
+
+def grad(
+    fn: Callable[..., Any],
+    states: States | None = None,
+    *,
+    argnums: Argnums = None,
+    return_value: bool = False,
+    has_aux: bool = False,
+) -> Callable[..., Any]:
+    """The function that gives the gradient of `fn`, which returns one float, or with `has_aux` a pair `(float, aux)`.
+
+    With `states` the gradients are a dict with the same keys. Otherwise they are those of the arguments that `argnums`
+    names, the first by default. With both they are a pair, `(of the states, of the arguments)`. A call returns `grads`,
+    `(grads, value)`, `(grads, aux)` or `(grads, value, aux)`.
+    """
+
+    def answer(grads: Any, value: Any, *aux: Any) -> Any:
+        return (grads, value, *aux) if return_value else (grads, *aux) if has_aux else grads
+
+    return _differentiate("grad", fn, Variables("grad", states, argnums), has_aux, answer)
+
+
+def value_and_grad(
+    fn: Callable[..., Any], states: States | None = None, *, argnums: Argnums = None, has_aux: bool = False
+) -> Callable[..., Any]:
+    """As `grad`, but a call returns `(value, grads)`, or with `has_aux`, `((value, aux), grads)`."""
+
+    def answer(grads: Any, value: Any, *aux: Any) -> Any:
+        return (value, *aux) if has_aux else value, grads
+
+    return _differentiate("value_and_grad", fn, Variables("value_and_grad", states, argnums), has_aux, answer)

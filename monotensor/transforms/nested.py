@@ -1,0 +1,65 @@
+"""What the transforms take: functions, and nested tuples, named tuples, lists and dicts of tensors."""
+
+from collections.abc import Callable
+from typing import Any
+
+from monotensor.runtime.errors import DTypeError
+from monotensor.tensors.control import Tensors
+from monotensor.tensors.functions.operands import as_tensor
+
+
+class _Leaf:
+    def __repr__(self) -> str:
+        return "tensor"
+
+
+_LEAF = _Leaf()
+
+
+def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+    """The same structure with each leaf changed. A named tuple keeps its type."""
+    if isinstance(value, dict):
+        return {key: mapped(item, change) for key, item in value.items()}
+    if not isinstance(value, tuple | list):
+        return None if value is None else change(value)
+    items = [mapped(item, change) for item in value]
+    return items if isinstance(value, list) else getattr(value, "_make", tuple)(items)
+
+
+def _gather(outline: Any, value: Any, leaves: Tensors) -> bool:
+    """Append a value's leaves in the outline's order. False if it has another structure; a list may be a tuple."""
+    if isinstance(outline, dict):
+        alike = isinstance(value, dict) and value.keys() == outline.keys()
+        return alike and all(_gather(item, value[key], leaves) for key, item in outline.items())
+    if isinstance(outline, tuple | list):
+        alike = isinstance(value, tuple | list) and len(value) == len(outline)
+        return alike and all(_gather(*pair, leaves) for pair in zip(outline, value, strict=True))
+    if outline is None or value is None or isinstance(value, dict | tuple | list):
+        return outline is value
+    leaves.append(as_tensor(value))
+    return True
+
+
+class Nested:
+    """A structure, which the first value that it meets sets, and every later one must have."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._outlines = name, list[Any]()
+
+    def flatten(self, value: Any) -> Tensors:
+        self._outlines = self._outlines or [mapped(value, lambda _: _LEAF)]
+        leaves: Tensors = []
+        if not _gather(self._outlines[0], value, leaves):
+            found = mapped(value, lambda _: _LEAF)
+            raise DTypeError(f"{self._name} must have one structure, not {self._outlines[0]} and {found}")
+        return leaves
+
+    def rebuild(self, leaves: Tensors) -> Any:
+        supply = iter(leaves)
+        return mapped(self._outlines[0], lambda _: next(supply))
+
+
+def check_functions(name: str, *functions: object) -> None:
+    for function in functions:
+        if not callable(function):
+            raise DTypeError(f"{name} needs functions, not a {type(function).__name__}; wrap it in a lambda")
