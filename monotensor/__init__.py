@@ -210,11 +210,14 @@ from monotensor.transforms.spec import Spec
 
 if TYPE_CHECKING:
     from monotensor.runtime.session import Session
+    from monotensor.transforms.jit import Jitted, jit
     from monotensor.transforms.specialize import specialize
     from monotensor.transforms.specialized import Specialized
 else:
     # The compiler is imported when it is first asked for, which keeps `import monotensor` quick.
     _LATE = {
+        "Jitted": "transforms.jit",
+        "jit": "transforms.jit",
         "Session": "runtime.session",
         "Specialized": "transforms.specialized",
         "specialize": "transforms.specialize",
@@ -245,6 +248,7 @@ __all__ = [
     "FormatError",
     "Int",
     "IntTensorOps",
+    "Jitted",
     "K",
     "ModuleOps",
     "NdArray",
@@ -358,6 +362,7 @@ __all__ = [
     "isin",
     "isinf",
     "isnan",
+    "jit",
     "kron",
     "layer_norm",
     "lerp",

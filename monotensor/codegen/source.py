@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from monotensor.runtime.trees import Tree
+from monotensor.runtime.trees import LEAF, Tree, take_apart
 from monotensor.tensors.graph import Graph
 from monotensor.tensors.guards import Guard
 from monotensor.tensors.symbolic import Dim
@@ -32,6 +32,16 @@ class Source:
     graph: Graph  # the inputs and outputs of every entry point, one after another
     entries: tuple[EntryPoint, ...]
     state: dict[str, NDArray[Any]]  # what a session holds at first
+
+    @staticmethod
+    def of(graph: Graph) -> "Source":
+        """One entry point without state, which takes the graph's inputs in order and gives a tuple."""
+        names = tuple(f"input{number}" for number in range(len(graph.inputs)))
+        returns = take_apart(graph.outputs, "result", [])
+        sizes = {size.key: size for node in graph.inputs for size in node.shape if isinstance(size, Dim)}
+        counts = len(graph.outputs), tuple(sizes.values())
+        entry = EntryPoint("a jitted function", dict.fromkeys(names, LEAF), returns, names, *counts, (), (), ())
+        return Source(graph, (entry,), {})
 
     def __iter__(self) -> Iterator[tuple[EntryPoint, Graph]]:
         inputs, outputs = self.graph.inputs, self.graph.outputs

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias, final
@@ -16,6 +16,7 @@ from monotensor.tensors.dtypes import DType, Float, as_dtype, int64, kind_of
 from monotensor.tensors.ops import AnyOp, Op
 
 if TYPE_CHECKING:
+    from monotensor.tensors.graph import Graph
     from monotensor.tensors.tensor import AnyTensor
 
 
@@ -42,6 +43,25 @@ class Backend(FloatTensorOps, IntTensorOps, BoolTensorOps, ModuleOps):
     def lift(self, x: AnyTensor) -> AnyTensor:
         """The same values on this backend."""
         return x if x.backend is self else self.from_numpy(x.backend.to_numpy(x))
+
+    def borrow(self, array: NDArray[Any]) -> AnyTensor:
+        """A tensor for one call of a compiled function, after which the caller may write to the array again."""
+        return self.from_numpy(array.copy())
+
+    def compile(self, graph: Graph, updated: int = 0) -> Callable[[Sequence[AnyTensor]], list[AnyTensor]]:
+        """The graph as a function of this backend's tensors, which several threads may call at once.
+
+        The caller has checked their types and sizes. The last `updated` outputs are the new values of the last
+        `updated` inputs. By default the graph is replayed, one operation at a time.
+        """
+        from monotensor.tensors.graph import replay
+        from monotensor.tensors.selection import use_backend
+
+        def run(inputs: Sequence[AnyTensor]) -> list[AnyTensor]:
+            with use_backend(self):
+                return replay(graph, *inputs)
+
+        return run
 
     def metadata(self) -> dict[str, Any]:
         """The backend and its device, as JSON data."""

@@ -15,6 +15,7 @@ from monotensor.tensors.dtypes import DType
 from monotensor.tensors.graph import CONSTANT, INPUT, PROJECT, Node
 from monotensor.tensors.guards import Assumptions
 from monotensor.tensors.module import Module
+from monotensor.tensors.numbers import plain
 from monotensor.tensors.ops import AnyOp, Control, Type
 from monotensor.tensors.state import State
 from monotensor.tensors.symbolic import KNOWLEDGE, Shape, Symbolic
@@ -86,6 +87,7 @@ class Tracer(Transform):
     def apply(self, op: AnyOp, *operands: AnyTensor, **attributes: Any) -> AnyTensor:
         if TRANSFORM.get() is not self:
             self._escaped()
+        attributes = {name: plain(value) for name, value in attributes.items()}
         shape, dtype = op.infer(*operands, **attributes)
         return self.record(Node(op, tuple(self.lift(x).native for x in operands), attributes, shape, dtype))
 

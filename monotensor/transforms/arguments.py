@@ -63,8 +63,10 @@ def _one_size_a_name(specs: dict[str, Spec]) -> dict[str, Spec]:
     }
 
 
-def find_arguments(function: Callable[..., Any], specs: Sequence[Any], backend: Backend) -> Arguments:
-    """Specs go to the leading parameters. Any other parameter without a default is read from its annotation."""
+def find_arguments(
+    function: Callable[..., Any], specs: Sequence[Any], backend: Backend, *, annotations: bool = True
+) -> Arguments:
+    """Specs go to the leading parameters. Any other parameter without a default may be read from its annotation."""
     parameters = inspect.signature(function).parameters.values()
     names = [p.name for p in parameters if p.kind in (_Kind.POSITIONAL_ONLY, _Kind.POSITIONAL_OR_KEYWORD)]
     names += [
@@ -73,7 +75,7 @@ def find_arguments(function: Callable[..., Any], specs: Sequence[Any], backend: 
     if len(specs) > len(names):
         raise DTypeError(f"got {len(specs)} specs for a function that takes ({', '.join(names)})")
     given = dict(zip(names, specs, strict=False))
-    for p in parameters:
+    for p in parameters if annotations else ():
         if p.name not in given and p.default is p.empty and p.kind not in (_Kind.VAR_POSITIONAL, _Kind.VAR_KEYWORD):
             given[p.name] = annotated_spec(function, p.name, backend)
     leaves: list[tuple[str, Any]] = []

@@ -13,8 +13,8 @@ from monotensor.runtime.trees import put_together, take_apart
 from monotensor.tensors.annotations import call_checked
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.functions.operands import as_tensor, is_tensor
-from monotensor.tensors.graph import CONSTANT, Graph, Node, in_order
-from monotensor.tensors.guards import Guard
+from monotensor.tensors.graph import CONSTANT, Graph, Node
+from monotensor.tensors.guards import Assumptions, Guard
 from monotensor.tensors.module import Module, members
 from monotensor.tensors.state import State
 from monotensor.tensors.symbolic import Condition, Dim, Size, Variable
@@ -43,7 +43,7 @@ def trace(entries: Mapping[str, Sequence[Any]], backend: Backend, training: bool
     traces = [_trace_one(name, function, specs, backend, training) for name, (function, *specs) in entries.items()]
     names = _state_names(traces)
     written = {state: names[state] for each in traces for state in each.updates}
-    frozen = {state: _constant(state) for state in names if state not in written}
+    frozen = {state: frozen_node(state) for state in names if state not in written}
     parts = [_finish(each, written, frozen) for each in traces]
     graph = Graph(*(tuple(node for _, part in parts for node in getattr(part, side)) for side in ("inputs", "outputs")))
     state = {name: state.stored.numpy() for state, name in written.items()}
@@ -53,7 +53,7 @@ def trace(entries: Mapping[str, Sequence[Any]], backend: Backend, training: bool
     return Traced(Source(graph, tuple(entry for entry, _ in parts), state), untrained)
 
 
-def _constant(state: State) -> Node:
+def frozen_node(state: State) -> Node:
     stored = state.stored
     return Node(CONSTANT, (), {}, stored.shape, stored.dtype, stored.backend.to_numpy(stored))
 
@@ -80,15 +80,19 @@ def _trace_one(
         returns = take_apart(call_checked(function, backend, *given.values(), **named), "result", leaves)
         results = [tracer.lift(as_tensor(leaf, tracer)).native for _, leaf in leaves]
         updates = {state: tracer.read(state).native for state in tracer.written}
+    check_nothing_escaped(function, tracer)
+    entry = EntryPoint(name, arguments.parameters, returns, tuple(arguments.specs), len(results), (), (), (), ())
+    owners = [*_owners(function), *[(type(module).__name__, module) for module in tracer.modules.values()]]
+    return _Trace(entry, tracer, [x.native for x in inputs], results, updates, owners)
+
+
+def check_nothing_escaped(function: Any, tracer: Tracer) -> None:
     for variable, value in _owners(function):
         if is_tensor(value) and value.backend is tracer:
             raise TraceError(
                 f"the function assigned a traced tensor to {variable}, which a program would not do at each call; "
                 "keep it in an mt.State and assign its .value, or return it"
             )
-    entry = EntryPoint(name, arguments.parameters, returns, tuple(arguments.specs), len(results), (), (), (), ())
-    owners = [*_owners(function), *[(type(module).__name__, module) for module in tracer.modules.values()]]
-    return _Trace(entry, tracer, [x.native for x in inputs], results, updates, owners)
 
 
 def _owners(function: Any) -> list[tuple[str, object]]:
@@ -126,9 +130,8 @@ def _state_names(traces: Iterable[_Trace]) -> dict[State, str]:
     return {state: name for name, state in names.items()}
 
 
-def _finish(traced: _Trace, written: dict[State, str], frozen: dict[State, Node]) -> tuple[EntryPoint, Graph]:
-    """Put what the trace learnt about sizes into every node, and freeze the `State` that nothing writes."""
-    assumptions = traced.tracer.assumptions
+def settled(graph: Graph, assumptions: Assumptions, frozen: Mapping[Node, Node]) -> tuple[Graph, list[Guard]]:
+    """The graph with what the trace learnt about sizes in every node, and `frozen` ones replaced; and its guards."""
     guards, solved = list(assumptions.guards), assumptions.solved
     # An input's size is a number or a name. One that turned out to be a formula keeps its name, and a guard.
     plain: dict[Variable, Size] = {}
@@ -137,15 +140,21 @@ def _finish(traced: _Trace, written: dict[State, str], frozen: dict[State, Node]
             plain[size] = value
         else:
             guards.append(Guard(Condition(size, "==", value), "the shapes to agree"))
-    new = {node: node.resized(plain) for node in traced.inputs}
-    new |= {node: frozen.get(state, node) for state, node in traced.tracer.initial.items()}
-    outputs = [*traced.results, *traced.updates.values()]
-    for node in in_order(outputs):
+    new = {node: node.resized(plain) for node in graph.inputs} | dict(frozen)
+    for node in graph.nodes:
         if node not in new:
             new[node] = replace(node.resized(solved) if solved else node, operands=tuple(new[x] for x in node.operands))
-    reads = {written[state]: node for state, node in traced.tracer.initial.items() if state in written}
-    inputs = [new[node] for node in traced.inputs]
-    sizes = {size.key: size for node in inputs for size in node.shape if isinstance(size, Dim)}
+    return Graph(tuple(new[node] for node in graph.inputs), tuple(new[node] for node in graph.outputs)), guards
+
+
+def _finish(traced: _Trace, written: dict[State, str], frozen: dict[State, Node]) -> tuple[EntryPoint, Graph]:
+    """Freeze the `State` that no entry point writes."""
+    initial = traced.tracer.initial
+    reads = {written[state]: node for state, node in initial.items() if state in written}
+    whole = Graph((*traced.inputs, *reads.values()), (*traced.results, *traced.updates.values()))
+    constants = {node: frozen[state] for state, node in initial.items() if state in frozen}
+    graph, guards = settled(whole, traced.tracer.assumptions, constants)
+    sizes = {size.key: size for node in graph.inputs for size in node.shape if isinstance(size, Dim)}
     writes = tuple(written[state] for state in traced.updates)
     entry = replace(traced.entry, sizes=tuple(sizes.values()), guards=tuple(guards), reads=tuple(reads), writes=writes)
-    return entry, Graph((*inputs, *reads.values()), tuple(new[node] for node in outputs))
+    return entry, graph

@@ -1,6 +1,7 @@
 """`NdArray`: tensors as NumPy arrays."""
 
 import os
+from collections.abc import Callable, Sequence
 from contextvars import Context
 from typing import Any, final
 
@@ -10,6 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 from monotensor.backends.ndarray.table import TABLE
 from monotensor.runtime.threads import check_threads, default_threads
 from monotensor.tensors.backend import Spelling, TableBackend
+from monotensor.tensors.graph import Graph
 from monotensor.tensors.selection import get_backend
 from monotensor.tensors.tensor import AnyTensor, Tensor
 
@@ -47,6 +49,13 @@ class NdArray(TableBackend):
     def to_numpy(self, x: AnyTensor) -> NDArray[Any]:
         array: NDArray[Any] = x.native
         return array
+
+    borrow = from_numpy  # a program's results never share memory with its inputs
+
+    def compile(self, graph: Graph, updated: int = 0) -> Callable[[Sequence[AnyTensor]], list[AnyTensor]]:
+        from monotensor.backends.ndarray.compiled import Compiled
+
+        return Compiled(graph, updated, self)
 
     def metadata(self) -> dict[str, Any]:
         from monotensor.codegen.target import host_target

@@ -13,6 +13,7 @@ from monotensor.tensors.dispatch import Transform, backend_for, run
 from monotensor.tensors.dtypes import Int, bool_, int64, kind_of
 from monotensor.tensors.functions.operands import Operand, as_axis, as_size, as_tensor, cast, is_tensor
 from monotensor.tensors.guards import require
+from monotensor.tensors.numbers import Number
 from monotensor.tensors.plans import planned
 from monotensor.tensors.symbolic import (
     LARGEST_SIZE,
@@ -138,6 +139,7 @@ class Selection(NamedTuple):
 
 def select(x: AnyTensor, key: Any) -> Selection:
     items = list(key) if isinstance(key, tuple) else [key]
+    items = [as_tensor(item) if isinstance(item, Number) else item for item in items]  # so that it may change
     gathers = any(map(is_array, items))
     if gathers:
         items = [each for item in items for each in (_mask_axes(item) if is_mask(item) else [item])]

@@ -16,6 +16,7 @@ from monotensor.tensors.backend import Backend
 from monotensor.tensors.dispatch import Handle, backend_for, run
 from monotensor.tensors.dtypes import KIND_ORDER, Bool, DType, Float, Int, as_dtype, bool_, kind_of, limits, promote
 from monotensor.tensors.guards import require
+from monotensor.tensors.numbers import Number, plain
 from monotensor.tensors.symbolic import Shape, Size, Symbolic, resolve
 
 if TYPE_CHECKING:
@@ -71,6 +72,11 @@ def scalar_dtype(value: object, backend: Backend) -> DType:
 
 def filled(backend: Backend, shape: Shape, value: Any, dtype: DType) -> AnyTensor:
     """A tensor that holds one number, converted as `astype` would."""
+    if isinstance(value, Number):
+        given = None if isinstance(value, float) and kind_of(dtype) is Int else value.as_input(dtype)
+        if given is not None:
+            return backend.broadcast_to(backend.lift(given), shape=shape) if shape else backend.lift(given)
+        value = plain(value)
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, complex):
@@ -142,7 +148,7 @@ def promoted(
         (number,), (low, high) = numbers, limits(dtype)
         if isinstance(number, Symbolic):
             dtype = backend.int_dtype if dtype.itemsize < 8 else dtype
-        elif not low <= int(number) <= high:  # it lies beyond every element, as infinity does
+        elif not low <= number <= high:  # it lies beyond every element, as infinity does
             operands = [x if is_tensor(x) else math.inf if number > 0 else -math.inf for x in operands]
             dtype = backend.float_dtype
     return [cast(x, dtype) if is_tensor(x) else filled(backend, (), x, dtype) for x in operands]
