@@ -2,9 +2,10 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -23,35 +24,48 @@ _KINDS: dict[str, type[Kind]] = {
     **dict.fromkeys(["I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64"], Int),
     **dict.fromkeys(["BF16", "F16", "F32", "F64"], Float),
 }
+_NUMPY_KINDS: dict[str, type[Kind]] = {"b": Bool, "i": Int, "u": Int, "f": Float}
 
 
 @dataclass(frozen=True)
 class Entry:
-    """What the header says of one array. `element` is the format's name for its type, such as `BF16`."""
+    """One array, which is read only when it is asked for.
+
+    `element` is the format's name for its type, such as `BF16`, and `kind` is None for a type that cannot be read.
+    """
 
     shape: tuple[int, ...]
     element: str
+    kind: type[Kind] | None
+    source: Callable[[], NDArray[Any]]
 
-    @property
-    def kind(self) -> type[Kind] | None:
-        """None for a type that cannot be read."""
-        return _KINDS.get(self.element)
-
-
-class Container:
-    """An open file. An array is read only when it is asked for."""
-
-    def __init__(self, path: PathLike, file: Any) -> None:
-        self._file = file
-        self.meta = _meta(path, file.metadata() or {})
-        headers = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118 (it is not a dict)
-        self.entries = {key: Entry(tuple(header.get_shape()), header.get_dtype()) for key, header in headers.items()}
-
-    def read(self, key: str) -> NDArray[Any]:
-        """A new array, which does not depend on the file."""
-        array: NDArray[Any] = self._file.get_tensor(key)
+    def read(self) -> NDArray[Any]:
+        """A new array, which does not depend on its source."""
+        array = self.source()
         # Generated code relies on a bool being 0 or 1, and a file may hold any byte.
         return array.view(np.uint8).astype(bool) if array.dtype == bool else array
+
+
+@dataclass(frozen=True)
+class Container:
+    entries: dict[str, Entry]
+    meta: dict[str, Any]
+
+
+def _stored(file: Any, key: str) -> Entry:
+    header = file.get_slice(key)
+    element = header.get_dtype()
+    return Entry(tuple(header.get_shape()), element, _KINDS.get(element), partial(file.get_tensor, key))
+
+
+def _held(value: Any) -> Entry:
+    array = np.asarray(value)
+    kind = Float if array.dtype.name == "bfloat16" else _NUMPY_KINDS.get(array.dtype.kind)
+    return Entry(array.shape, array.dtype.name, kind, array.copy)
+
+
+def in_memory(arrays: Mapping[str, Any]) -> Container:
+    return Container({key: _held(value) for key, value in arrays.items()}, {})
 
 
 def _meta(path: PathLike, metadata: dict[str, str]) -> dict[str, Any]:
@@ -79,7 +93,8 @@ def open_container(path: PathLike) -> Iterator[Container]:
 
     try:
         with safe_open(os.fspath(path), "numpy") as file:
-            yield Container(path, file)
+            entries = {key: _stored(file, key) for key in file.keys()}  # noqa: SIM118 (it is not a dict)
+            yield Container(entries, _meta(path, file.metadata() or {}))
     except SafetensorError as error:
         raise FormatError(
             f"{path} is truncated, or is not a safetensors file ({error}); fetch it again, or convert it to safetensors"

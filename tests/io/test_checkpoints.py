@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import monotensor as mt
-from monotensor import nn
+from monotensor import nn, optim
 
 
 class Holder(nn.Module):
@@ -195,6 +195,75 @@ def test_a_refused_save_keeps_the_old_file(path):
     with pytest.raises(mt.FormatError, match="two States"):
         mt.save(path, Holder(x={1: mt.State(1), "1": mt.State(2)}))
     assert mt.load(path) == {"old": True}
+
+
+def stepped(optimizer, steps=1):
+    for _ in range(steps):
+        optimizer.step({name: mt.random.normal(param.value.shape) for name, param in optimizer.params.items()})
+    return optimizer
+
+
+def test_training_goes_on_from_a_checkpoint(path):
+    def make():
+        model = Holder(tied=tied(), head=nn.Linear(2, 1))
+        options = {"schedule": optim.cosine_decay(9), "accumulate": 2, "groups": [{"params": "*.bias", "lr": 0.1}]}
+        return model, optim.Adam(model, **options), optim.SGD(model.head, momentum=0.9)
+
+    saved, loaded = make(), make()
+    stepped(saved[1], 3).lr = 0.5
+    mt.save(path, *saved, mt.random.state)
+    stepped(saved[1], 3)
+    stepped(saved[2], 2)
+    mt.load(path, mt.random.state, *loaded)
+    stepped(loaded[1], 3)
+    stepped(loaded[2], 2)
+    np.testing.assert_equal(list(map(values, loaded)), list(map(values, saved)))
+
+
+def test_only_what_is_passed_is_restored_or_checked(path):
+    model = network()
+    first, second = stepped(optim.Adam(model.layers[0])), stepped(optim.Adam(model.layers[1]), 2)
+    mt.save(path, model, first, second, mt.random.state)
+    mt.load(path, network())
+    for saved, layer in zip((first, second), network().layers, strict=True):
+        mt.load(path, loaded := optim.Adam(layer))
+        np.testing.assert_equal(values(loaded), values(saved))
+
+
+def test_optimisers_that_do_not_fit_are_refused(path):
+    model = network()
+    mt.save(path, model)
+    with pytest.raises(mt.FormatError, match=r"missing: optimizer\.exp_avg\.layers"):
+        mt.load(path, model, optim.Adam(model))
+    mt.save(path, model, optim.Adam(model))
+    with pytest.raises(mt.FormatError, match=r"extra: optimizer\.exp_avg\.layers"):
+        mt.load(path, model, optim.SGD(model))
+    mt.save(path, optim.Adam(model), optim.Adam(model))
+    with pytest.raises(mt.FormatError, match="holds 2 optimisers"):
+        mt.load(path, optim.Adam(model))
+
+
+def test_an_optimiser_that_a_module_holds_is_saved_with_it(path):
+    saved, loaded = network(), network()
+    saved.adam, loaded.adam = stepped(optim.Adam(saved)), optim.Adam(loaded)
+    mt.save(path, saved, saved.adam)
+    mt.load(path, loaded)
+    np.testing.assert_equal(values(loaded), values(saved))
+
+
+def test_a_dict_of_arrays_loads_as_a_file_does():
+    arrays = {"weight": np.ones((1, 2), ml_dtypes.bfloat16), "bias": np.float32([3])}
+    mt.load(arrays, layer := nn.Linear(2, 1))
+    arrays["bias"][0] = 4
+    assert layer(mt.ones((1, 2))).item() == 5
+    with pytest.raises(mt.FormatError, match="missing: weight\n  mistyped: bias"):
+        mt.load({"bias": ["text"]}, layer)
+
+
+@pytest.mark.parametrize("action", [mt.save, mt.load])
+def test_the_path_comes_first(path, action):
+    with pytest.raises(mt.DTypeError, match="path"):
+        action(network(), path)
 
 
 def test_the_file_libraries_are_imported_on_use():
