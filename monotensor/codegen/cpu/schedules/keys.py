@@ -5,11 +5,12 @@ import numpy as np
 from monotensor.codegen.cpu.schedules.networks import Keys
 from monotensor.codegen.kernels.scratch import Ordering
 from monotensor.codegen.loops.builder import Builder, Value
+from monotensor.codegen.loops.ranks import rank_of
 from monotensor.tensors.dtypes import DType, bool_, int64, limits
 
 
 class Coder:
-    """The keys of one kernel. Floats are handled as bits, so that subnormals keep their order."""
+    """The keys of one kernel."""
 
     def __init__(self, k: Builder, plan: Ordering, descending: bool) -> None:
         self.k, self.dtype, self.words, self.descending = k, plan.dtype, plan.words, descending
@@ -19,16 +20,8 @@ class Coder:
 
     def rank(self, x: Value) -> Value:
         """An integer as wide as the element, which is less if the element comes first."""
-        lowest, highest = limits(self.signed)
-        rank = x.convert(self.signed) if self.dtype == bool_ else x.bitcast(self.signed)
-        if self.dtype.kind == "u":
-            rank ^= lowest
-        elif self.dtype.kind == "f":
-            size, infinity = rank & highest, int(np.array(np.inf, self.dtype).view(self.signed))
-            # `sort` must get -0 back, so there it comes just before 0. Where positions break ties, the two are equal.
-            rank = self.k.select(rank < 0, -size if self.positional else rank ^ highest, rank)
-            rank = self.k.select(size > infinity, highest, rank)
-        return ~rank if self.descending else rank
+        # `sort` must get -0 back, so there it comes just before 0. Where positions break ties, the two are equal.
+        return rank_of(x, descending=self.descending, one_zero=self.positional)
 
     def keys(self, rank: Value, first: Value) -> Keys:
         """The keys of consecutive elements, from position `first`."""
