@@ -1,5 +1,6 @@
 """Writes the header of an artifact, and an example that calls each entry point."""
 
+import math
 import textwrap
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from monotensor.artifacts.interface import STATUSES
 from monotensor.artifacts.names import commented, entry_stem, identifiers
 from monotensor.codegen.target import ALIGNMENT
-from monotensor.runtime.signature import ArrayInfo, Signature
+from monotensor.runtime.signature import ArrayInfo, Signature, StateInfo
 from monotensor.runtime.status import FIRST_GUARD
 
 _TYPES = {"bool": "bool", "float32": "float", "float64": "double"}
@@ -87,6 +88,19 @@ class _Entry:
         return f"static void {self.stem}_example(void *state) {{\n{body}\n}}"
 
 
+def _state_parts(name: str, infos: Sequence[StateInfo]) -> str:
+    """Macros that find each named array in the state, as `get_state` does in Python."""
+    lines = ["", "/* The arrays in the state, dense and row-major, which may be read and written between calls. */"]
+    for part, info in zip(identifiers(f"{name}_STATE", [info["name"] for info in infos]), infos, strict=True):
+        count, shape = part.replace(f"{name}_STATE", f"{name}_COUNT", 1), ", ".join(map(str, info["shape"]))
+        lines += [
+            f"/* {commented(info['name'])}, {info['dtype']}[{shape}] */",
+            f"#define {part}(state) (({_element(info)} *)(void *)((char *)(state) + {info['offset']}))",
+            f"#define {count} {math.prod(map(int, info['shape']))}",
+        ]
+    return "\n".join([*lines, ""]) if infos else ""
+
+
 def header(manifest: dict[str, Any]) -> str:
     name = manifest["name"]
     statuses = "\n".join(f"    {name}_{label} = {code}, /* {message} */" for code, (label, message) in STATUSES.items())
@@ -123,7 +137,7 @@ int {name}_set_threads(int threads);
 size_t {name}_state_bytes(void);
 /* Fills the state with its first values, as it must be before the first call. Gives a status. */
 int {name}_reset(void *state);
-
+{_state_parts(name, manifest["state"])}
 {entries}
 
 #ifdef __cplusplus

@@ -35,6 +35,7 @@ int main(void) {
     EXPECT(memory_add_run(state, workspace + 1, 1, x, total, &calls) == memory_OK && calls == 1);
     memcpy(copy, state, bytes);
     EXPECT(memory_add_run(copy, workspace, 1, x, total, &calls) == memory_OK && calls == 2 && total[2] == 23);
+    EXPECT(*memory_STATE_calls(state) == 1 && memory_STATE_total(copy)[memory_COUNT_total - 1] == 23);
 
     EXPECT(memory_add_workspace_bytes(-1) == 0);
     EXPECT(strstr(memory_status_message(memory_add_run(state, workspace, 10, x, total, &calls)), "rows <= 9"));
