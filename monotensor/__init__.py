@@ -12,6 +12,7 @@ from monotensor.runtime.errors import (
     DTypeError,
     Error,
     FormatError,
+    NaNError,
     OptionError,
     ShapeError,
     TraceError,
@@ -200,13 +201,18 @@ from monotensor.tensors.functions.shapes import permute_dims as permute
 from monotensor.tensors.functions.sorting import argsort, median, quantile, sort, topk
 from monotensor.tensors.functions.statistics import count_nonzero, logsumexp, norm
 from monotensor.tensors.functions.statistics import norm as vector_norm
+from monotensor.tensors.nans import debug_nans
 from monotensor.tensors.selection import available_backends, get_backend, set_backend, use_backend
 from monotensor.tensors.state import Param, State
 from monotensor.tensors.symbolic import Dim
 from monotensor.tensors.tensor import B, D, K, Tensor
+from monotensor.transforms.checkpoint import checkpoint
 from monotensor.transforms.control_flow import cond, scan, while_loop
+from monotensor.transforms.custom import custom_vjp
 from monotensor.transforms.grad import grad, value_and_grad
+from monotensor.transforms.jacobians import hessian, jacobian, jvp, vjp
 from monotensor.transforms.spec import Spec
+from monotensor.transforms.vmap import vmap
 
 if TYPE_CHECKING:
     from monotensor.runtime.session import Session
@@ -251,6 +257,7 @@ __all__ = [
     "Jitted",
     "K",
     "ModuleOps",
+    "NaNError",
     "NdArray",
     "OptionError",
     "Param",
@@ -297,6 +304,7 @@ __all__ = [
     "bucketize",
     "cat",
     "ceil",
+    "checkpoint",
     "chunk",
     "clamp",
     "clip",
@@ -314,6 +322,8 @@ __all__ = [
     "cumsum",
     "cumulative_prod",
     "cumulative_sum",
+    "custom_vjp",
+    "debug_nans",
     "diag",
     "diag_embed",
     "diagonal",
@@ -348,6 +358,7 @@ __all__ = [
     "grad",
     "greater",
     "greater_equal",
+    "hessian",
     "hypot",
     "index_add",
     "index_copy",
@@ -362,7 +373,9 @@ __all__ = [
     "isin",
     "isinf",
     "isnan",
+    "jacobian",
     "jit",
+    "jvp",
     "kron",
     "layer_norm",
     "lerp",
@@ -477,6 +490,8 @@ __all__ = [
     "var",
     "vecdot",
     "vector_norm",
+    "vjp",
+    "vmap",
     "where",
     "while_loop",
     "zeros",

@@ -1,10 +1,12 @@
 """Compares our layers and functions with PyTorch's. It is imported only when a comparison runs."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 import monotensor as mt
-from tests.paths import assert_matches, map_leaves
+from tests.paths import EAGER, assert_matches, map_leaves
 
 
 def torch_module():
@@ -44,3 +46,24 @@ def assert_agree(path, theirs, ours, *arrays, tolerance=64):
     got = path(lambda *inputs: leaves(ours(*inputs)), *arrays)
     for number, (a, b) in enumerate(zip(got, want, strict=True)):
         assert_matches(a, b, tolerance, np.abs(b[np.isfinite(b)]).max(initial=1), f"result {number}")
+    if path is EAGER:
+        assert_gradients_agree(theirs, ours, *arrays, tolerance=16 * tolerance)
+
+
+def assert_gradients_agree(theirs, ours, *arrays, tolerance=64):
+    """By every float input, and by every parameter if they are layers. Ours may be finite where PyTorch's is not."""
+    torch, places = torch_module(), [at for at, x in enumerate(arrays) if x.dtype.kind == "f"]
+    parameters = ours.parameters() if isinstance(ours, mt.nn.Module) and hasattr(theirs, "get_parameter") else {}
+
+    def loss(home, function, *inputs):
+        results = [y for y in leaves(function(*inputs)) if "float" in str(y.dtype)]
+        return sum((home.where(y.isfinite(), y, 0) * home.tensor(normal(*y.shape, seed=9))).sum() for y in results)
+
+    inputs = [torch.tensor(x, requires_grad=at in places) for at, x in enumerate(arrays)]
+    variables = [*map(getattr(theirs, "get_parameter", None), parameters), *[inputs[at] for at in places]]
+    want = torch.autograd.grad(loss(torch, theirs, *inputs), variables, materialize_grads=True)
+    by_state, by_input = mt.grad(partial(loss, mt, ours), parameters, argnums=places)(*map(mt.tensor, arrays))
+    for name, a, b in zip([*parameters, *places], [*by_state.values(), *by_input], want, strict=True):
+        a, b = a.numpy(), b.numpy()
+        b = np.where(np.isfinite(b), b, a)
+        assert_matches(a, b, tolerance, np.abs(b[np.isfinite(b)]).max(initial=1), f"the gradient by {name}")

@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 
 from monotensor import nn
+from monotensor.tensors.dispatch import Transform
 from tests import references as ref
 from tests.awkward import GRIDS, LENGTHS, MN, at
 from tests.operands import FLOATS, Case, Operand, between
@@ -19,6 +20,8 @@ def _layer(name, layer, call, reference, inputs, sizes):
     def function(*operands):
         for parameter, value in zip(parameters, operands[len(inputs) :], strict=True):
             parameter.stored = value
+            if isinstance(value.backend, Transform):  # which must be told of it
+                parameter.__init__(value)
         return call(layer, *operands[: len(inputs)])
 
     return Case(name, function, wide(reference), (*inputs, *weights), sizes, 32, True)

@@ -7,7 +7,17 @@ from monotensor.nn.checks import check_choice
 from monotensor.runtime.errors import OptionError, ShapeError
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.dispatch import run
-from monotensor.tensors.functions.elementwise import clip, expm1, maximum, minimum, sigmoid, tanh, where
+from monotensor.tensors.functions.elementwise import (
+    clip,
+    expm1,
+    greater_of,
+    lesser_of,
+    maximum,
+    minimum,
+    sigmoid,
+    tanh,
+    where,
+)
 from monotensor.tensors.functions.neural import softmax
 from monotensor.tensors.functions.operands import as_float, as_tensor, promoted
 from monotensor.tensors.guards import require
@@ -26,7 +36,7 @@ def relu(x: Tensor[B, D]) -> Tensor[B, D]:
 
 def relu6(x: Tensor[B, D]) -> Tensor[B, D]:
     """`x` limited to the range from 0 to 6."""
-    return clip(x, 0, 6)
+    return hardtanh(x, 0, 6)
 
 
 @planned
@@ -86,7 +96,8 @@ def gelu(x: Tensor[B, D], approximate: Literal["none", "tanh"] = "none") -> Tens
     if approximate == "none":
         return run(Backend.gelu, x)
     scale = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative u
-    return _gated(x, sigmoid(x * (scale + scale * 0.044715 * (x * x))))
+    near = clip(x, -30, 30)  # beyond which the gate is 0 or 1, and the cube's gradient could overflow
+    return _gated(x, sigmoid(near * (scale + scale * 0.044715 * (near * near))))
 
 
 @planned
@@ -104,8 +115,8 @@ def mish(x: Tensor[B, D]) -> Tensor[B, D]:
 
 
 def softplus_excess(x: Tensor[B, D]) -> Tensor[B, D]:
-    """`softplus(x) - relu(x)`, which is even and at most `log(2)`."""
-    return (-x.abs()).exp().log1p()
+    """`softplus(x) - relu(x)`, which is even and at most `log(2)`. At 0 it has the derivatives of its right side."""
+    return lesser_of(-x, x).exp().log1p()
 
 
 @planned
@@ -115,7 +126,7 @@ def softplus(x: Tensor[B, D], beta: float = 1.0, threshold: float = 20.0) -> Ten
         raise OptionError("softplus's beta cannot be 0")
     x = as_float(x)
     scaled = x if beta == 1 else x * beta
-    smooth = maximum(scaled, 0) + softplus_excess(scaled)
+    smooth = greater_of(scaled, 0) + softplus_excess(scaled)
     return where(scaled > threshold, x, smooth if beta == 1 else smooth / beta)
 
 
@@ -123,7 +134,7 @@ def softplus(x: Tensor[B, D], beta: float = 1.0, threshold: float = 20.0) -> Ten
 def logsigmoid(x: Tensor[B, D]) -> Tensor[B, D]:
     """`log(sigmoid(x))`."""
     x = as_float(x)
-    return minimum(x, 0) - softplus_excess(x)
+    return lesser_of(x, 0, strict=True) - softplus_excess(x)
 
 
 @planned
@@ -133,17 +144,18 @@ def softsign(x: Tensor[B, D]) -> Tensor[B, D]:
     return finite / (finite.abs() + 1)
 
 
+@planned
 def hardtanh(x: Tensor[B, D], min_val: float = -1.0, max_val: float = 1.0) -> Tensor[B, D]:
-    """`x` limited to a range."""
+    """`x` limited to a range. At a limit its gradient is 0."""
     if min_val > max_val:
         raise OptionError(f"hardtanh needs min_val <= max_val, but got {min_val} and {max_val}")
-    return clip(x, min_val, max_val)
+    return lesser_of(greater_of(x, min_val, strict=True), max_val, strict=True)
 
 
 @planned
 def hardsigmoid(x: Tensor[B, D], alpha: float = 1 / 6, beta: float = 0.5) -> Tensor[B, D]:
     """`alpha * x + beta`, limited to the range from 0 to 1."""
-    return clip(as_float(x) * alpha + beta, 0, 1)
+    return hardtanh(as_float(x) * alpha + beta, 0, 1)
 
 
 @planned

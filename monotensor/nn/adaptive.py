@@ -5,7 +5,8 @@ from typing import Any, ClassVar, TypeAlias
 
 from monotensor.nn.pooling import avg_pool, first_place, max_pool, places, pooled_axes
 from monotensor.nn.spatial import sizes_per_axis, with_rank
-from monotensor.tensors.dispatch import backend_for
+from monotensor.tensors.backend import Backend
+from monotensor.tensors.dispatch import backend_for, run
 from monotensor.tensors.functions.elementwise import minimum, where
 from monotensor.tensors.functions.operands import as_float, as_tensor
 from monotensor.tensors.functions.shapes import moveaxis
@@ -80,12 +81,15 @@ def adaptive_max_pool(
     """The greatest elements of the same windows as `adaptive_avg_pool`, and with `return_indices` where they are."""
     x = as_tensor(x)
     counts = _counts(f"adaptive_max_pool{rank}d", x, rank, output_size)
-    best = x.max([axis for axis, count in counts.items() if same(count, 1)], keepdims=True)
-    if sizes := _even_windows(best, counts):
-        best = best if max(sizes) == 1 else max_pool(rank, best, sizes)
-    for axis, count in counts.items():
-        if not same(count, best.shape[axis]):
-            best = _windows(best, axis, count)[0].max(axis + 1)
+    if (sizes := _even_windows(x, counts)) and not all(same(count, 1) for count in counts.values()):
+        best = x if max(sizes) == 1 else max_pool(rank, x, sizes)
+    else:
+        best = x
+        for axis, count in reversed(counts.items()):  # so that the first of equals, row by row, has the gradient
+            if same(count, 1):
+                best = run(Backend.first_max, best, axes=(axis,))
+            elif not same(count, best.shape[axis]):
+                best = run(Backend.first_max, _windows(best, axis, count)[0], axes=(axis + 1,)).squeeze(axis + 1)
     if not return_indices:
         return best
     return best, first_place(best, _all_windows(x, counts), _all_windows(places(x, tuple(counts)), counts))

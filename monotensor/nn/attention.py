@@ -155,12 +155,12 @@ class MultiheadAttention(Module):
         if is_causal and (self.bias_k is not None or self.add_zero_attn):
             bias, is_causal = _causal(bias, q, k), False
         k, v, bias = self._extended(k, v, bias)
-        p, mixed, weights = self.dropout * self.training, None, None
+        p, mixed, weights = self.dropout and self.dropout * self.training, None, None
         if need_weights:
             mixed, weights = _attend_with_weights(q, k, v, _causal(bias, q, k) if is_causal else bias, p)
             weights = weights.mean(-3) if average_attn_weights else weights
         # A program takes its result from the fused kernel even so. Then weights that nothing uses cost nothing.
-        if mixed is None or (p == 0 and isinstance(q.backend, Transform)):
+        if mixed is None or (p == 0 and isinstance(q.backend, Transform) and q.backend.records):
             mixed = scaled_dot_product_attention(q, k, v, bias, p, is_causal, enable_gqa=True)
         return self.out_proj(moveaxis(mixed, -2, time).flatten(-2)), weights
 

@@ -1,6 +1,5 @@
 """Lengths of vectors, and the distances and angles between them."""
 
-import math
 from typing import Any
 
 from monotensor.runtime.errors import OptionError
@@ -13,9 +12,7 @@ from monotensor.tensors.tensor import AnyTensor, B, D, Tensor
 def _length(x: AnyTensor, p: float, axis: AxisLike, keepdims: bool = True) -> AnyTensor:
     if p <= 0:
         raise OptionError(f"the order p of a norm must be above 0, not {p}")
-    if p == math.inf:
-        return x.abs().max(axis, keepdims)
-    return ((x if p == 2 else x.abs()) ** p).sum(axis, keepdims) ** (1 / p)
+    return x.norm(p, axis, keepdims)
 
 
 def normalize(x: Tensor[B, D], p: float = 2.0, axis: AxisLike = 1, eps: float = 1e-12) -> Tensor[B, D]:

@@ -52,7 +52,7 @@ class Dropout(Module):
         self.p = p
 
     def forward(self, x: Tensor[B, D]) -> Tensor[B, D]:
-        return _drop(x, self.p, self.training, self._SPATIAL)
+        return _drop(x, self.p, self.p > 0 and self.training, self._SPATIAL)
 
 
 class Dropout1d(Dropout):

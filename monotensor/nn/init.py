@@ -131,7 +131,7 @@ def _refilling(make: Callable[Concatenate[_Shape, P], Param]) -> Callable[Concat
         """Give a parameter new values, and return it."""
         if not isinstance(state, State):
             raise DTypeError(f"only a Param can be refilled, not a {type(state).__name__}; pass layer.weight itself")
-        made = make(tuple(map(int, state.stored.shape)), *args, **kwargs)
+        made = make(tuple(map(int, state.value.shape)), *args, **kwargs)
         state.value = made.value.astype(state.stored.dtype)
         state.untrained = made.untrained
         return state

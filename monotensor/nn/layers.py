@@ -5,9 +5,10 @@ from typing import Any
 
 from monotensor.nn import init
 from monotensor.runtime.errors import BoundsError, ShapeError
+from monotensor.tensors.dispatch import is_differentiating
 from monotensor.tensors.dtypes import Int
 from monotensor.tensors.functions.creation import ones, zeros
-from monotensor.tensors.functions.indexing import take
+from monotensor.tensors.functions.indexing import as_indices, take
 from monotensor.tensors.functions.neural import layer_norm
 from monotensor.tensors.functions.operands import as_tensor
 from monotensor.tensors.module import Module
@@ -47,13 +48,16 @@ def _padding_row(padding_idx: int | None, rows: int) -> int | None:
 
 
 def embedding(indices: Tensor[B, Any, Int], weight: Tensor[B, Any], padding_idx: int | None = None) -> Tensor[B, Any]:
-    """The rows of `weight` at the indices. The row `padding_idx` is looked up as any other is."""
+    """The rows of `weight` at the indices. The row `padding_idx` is looked up as any other is, but gets no gradient."""
     table = as_tensor(weight)
     if table.ndim != 2:
         raise ShapeError(f"embedding takes the indices and then a table with two axes, not one of shape {table.shape}")
-    if padding_idx is not None:
-        _padding_row(padding_idx, int(table.shape[0]))
-    return take(table, indices, axis=0)
+    padding = None if padding_idx is None else _padding_row(padding_idx, int(table.shape[0]))
+    rows = take(table, indices, axis=0)
+    if padding is None or not is_differentiating():
+        return rows
+    places = as_indices(indices, table)[..., None]
+    return rows.masked_fill((places == padding) | (places == padding - table.shape[0]), rows.detach())
 
 
 class Embedding(Module):

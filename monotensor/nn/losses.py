@@ -1,6 +1,7 @@
 """Loss functions, with PyTorch's arguments. `reduction` is "mean", "sum", or "none" for a loss at each position."""
 
 import math
+from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
 from monotensor.nn.activations import relu, softplus_excess
@@ -8,7 +9,7 @@ from monotensor.nn.checks import as_integers, check_choice, check_fraction, chec
 from monotensor.nn.distances import cosine_similarity, pairwise_distance
 from monotensor.runtime.errors import OptionError, ShapeError
 from monotensor.tensors.dtypes import Float, Int, kind_of
-from monotensor.tensors.functions.elementwise import maximum, minimum, where
+from monotensor.tensors.functions.elementwise import log, log1p, maximum, minimum, where
 from monotensor.tensors.functions.indexing import take_along_axis
 from monotensor.tensors.functions.operands import as_float, as_tensor, promoted
 from monotensor.tensors.rules import check_stretches
@@ -125,9 +126,9 @@ def huber_loss(
     if delta <= 0:
         raise OptionError(f"the difference at which the loss turns straight must be above 0, not {delta}")
     x, y = _paired("huber_loss", input, target)
-    distance = (x - y).abs()
-    near = minimum(distance, delta)
-    return reduced(near * (distance - near * 0.5), reduction)
+    difference = x - y
+    near = difference.clip(-delta, delta)
+    return reduced(near * (difference - near * 0.5), reduction)
 
 
 def smooth_l1_loss(
@@ -136,6 +137,11 @@ def smooth_l1_loss(
     """`huber_loss` divided by its `delta`, here `beta`. At 0 it is `l1_loss`."""
     x, y = _paired("smooth_l1_loss", input, target)
     return l1_loss(x, y, reduction=reduction) if beta == 0 else huber_loss(x, y, reduction, beta) / beta
+
+
+def _floored(logarithm: Callable[[AnyTensor], AnyTensor], x: AnyTensor, pole: float) -> AnyTensor:
+    """A logarithm that stops at -100. At its pole it has the slope 1e12, as in PyTorch."""
+    return maximum(logarithm(x.masked_fill(x == pole, 1)), -100).masked_fill(x == pole, (x - pole) * 1e12 - 100)
 
 
 def binary_cross_entropy(
@@ -147,7 +153,7 @@ def binary_cross_entropy(
 ) -> Tensor[B, Any]:
     """Cross entropy of probabilities, whose logarithms stop at -100. One outside 0 to 1 gives NaN."""
     x, y = _paired("binary_cross_entropy", input, target)
-    losses = (y - 1) * maximum((-x).log1p(), -100) - y * maximum(x.log(), -100)
+    losses = (y - 1) * _floored(log1p, -x, -1) - y * _floored(log, x, 0)
     return reduced(_weighted("binary_cross_entropy", losses, weight), reduction)
 
 
@@ -163,7 +169,7 @@ def binary_cross_entropy_with_logits(
     name = "binary_cross_entropy_with_logits"
     x, y = _paired(name, input, target)
     excess = softplus_excess(x)
-    losses = _weighted(name, y, pos_weight) * (relu(-x) + excess) + (1 - y) * (relu(x) + excess)
+    losses = _weighted(name, y, pos_weight) * (relu(-x) + excess) + (1 - y) * (x.clip(0) + excess)
     return reduced(_weighted(name, losses, weight), reduction)
 
 
@@ -214,7 +220,7 @@ def cosine_embedding_loss(
     cosine = cosine_similarity(input1, input2, -1, eps=1e-6)
     signs = as_tensor(target, cosine.backend)
     check_stretches("the target of cosine_embedding_loss", signs.shape, cosine.shape)
-    return reduced(where(signs == 1, 1 - cosine, where(signs == -1, relu(cosine - margin), 0)), reduction)
+    return reduced(where(signs == 1, 1 - cosine, where(signs == -1, (cosine - margin).clip(0), 0)), reduction)
 
 
 def margin_ranking_loss(
@@ -227,7 +233,7 @@ def margin_ranking_loss(
 ) -> Tensor[B, Any]:
     """`max(margin - target * (input1 - input2), 0)`, for targets of 1 or -1."""
     first, second = _paired("margin_ranking_loss", input1, input2)
-    return reduced(relu(margin - _weighted("margin_ranking_loss", first - second, target)), reduction)
+    return reduced((margin - _weighted("margin_ranking_loss", first - second, target)).clip(0), reduction)
 
 
 def triplet_margin_loss(
@@ -244,4 +250,4 @@ def triplet_margin_loss(
     """By how much the negative fails to be `margin` farther from the anchor than the positive is."""
     far = pairwise_distance(anchor, negative, p, eps)
     far = minimum(far, pairwise_distance(positive, negative, p, eps)) if swap else far
-    return reduced(relu(margin + pairwise_distance(anchor, positive, p, eps) - far), reduction)
+    return reduced((margin + pairwise_distance(anchor, positive, p, eps) - far).clip(0), reduction)

@@ -176,7 +176,7 @@ class _ChannelNorm(Module):
         self.num_batches_tracked = State(0) if track_running_stats else None
 
     def _operands(self) -> tuple[Running, Running, AnyTensor | None, AnyTensor | None, bool]:
-        measures = self.training or self.running_mean is None
+        measures = self.running_mean is None or self.training
         return self.running_mean, self.running_var, _value(self.weight), _value(self.bias), measures
 
 
@@ -188,7 +188,7 @@ class _BatchNorm(_ChannelNorm):
                 f"{type(self).__name__} needs {' or '.join(map(str, ranks))} axes, "
                 f"the batch and the channels first; got {x.shape}"
             )
-        counter = self.num_batches_tracked if self.training else None
+        counter = self.num_batches_tracked if self.num_batches_tracked and self.training else None
         if counter is None:
             return batch_norm(x, *self._operands(), eps=self.eps)
         count = counter.value + 1

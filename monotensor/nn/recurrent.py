@@ -176,10 +176,11 @@ class _Stack(_Recurrence):
         swapped = self.batch_first and x.ndim == 3
         x = x.swapaxes(0, 1) if swapped else x
         valid = None if lengths is None else self._valid(as_tensor(lengths, x.backend), x)
+        x = x if valid is None else x.masked_fill(~valid, 0)  # or a NaN in the padding would reach the gradients
         first: _Carry = []
         last: list[_Carry] = []
         for layer in range(self.num_layers):
-            x = dropout(x, self.dropout, self.training) if layer else x
+            x = dropout(x, self.dropout, self.training) if layer and self.dropout else x
             outputs = []
             for direction in self._directions:
                 w = self._weights(f"_l{layer}{direction}")

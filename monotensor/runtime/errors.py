@@ -7,7 +7,7 @@ _OWN_CODE = Path(__file__).parent.parent
 _GO_BETWEENS = ("contextlib.py", "_ufunc_config.py", "<frozen ")  # such frames come between our own
 
 
-def _user_line() -> str:
+def user_line() -> str:
     for frame, line in traceback.walk_stack(None):
         path = Path(frame.f_code.co_filename)
         if not path.is_relative_to(_OWN_CODE) and not path.name.startswith(_GO_BETWEENS):
@@ -18,10 +18,10 @@ def _user_line() -> str:
 class Error(Exception):
     """The base of every error that this package raises on purpose."""
 
-    def __init__(self, message: str) -> None:
+    def __init__(self, message: str, location: str | None = None) -> None:
         super().__init__(message)
         self.message = message
-        self.location = _user_line()
+        self.location = user_line() if location is None else location
 
     def __str__(self) -> str:
         return self.message + self.location
@@ -53,3 +53,7 @@ class FormatError(Error, ValueError):
 
 class OptionError(Error, ValueError):
     """An option has a value that it cannot take."""
+
+
+class NaNError(Error, FloatingPointError):
+    """An operation gave a NaN while `debug_nans` was on."""

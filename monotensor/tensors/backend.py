@@ -40,6 +40,10 @@ class Backend(FloatTensorOps, IntTensorOps, BoolTensorOps, ModuleOps):
     def to_numpy(self, x: AnyTensor) -> NDArray[Any]:
         """The tensor's values. The caller does not write to them, so they need not be copied."""
 
+    def peek(self, x: AnyTensor) -> NDArray[Any] | None:
+        """The numbers behind a tensor, for a diagnosis. A traced one has none."""
+        return self.to_numpy(x)
+
     def lift(self, x: AnyTensor) -> AnyTensor:
         """The same values on this backend."""
         return x if x.backend is self else self.from_numpy(x.backend.to_numpy(x))

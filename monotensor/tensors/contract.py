@@ -10,7 +10,7 @@ import math
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
-from monotensor.tensors import fourier, gradients, neural_gradients, recurrence, rules, windows
+from monotensor.tensors import batching, fourier, gradients, neural_gradients, recurrence, rules, windows
 from monotensor.tensors.attention import plain_attention
 from monotensor.tensors.dtypes import ANY, BITS, BOOL, FLOAT, INT, NUMBER, bool_, int64, limits
 from monotensor.tensors.ops import AnyOp, Elementwise, Op, Reduction, Search, View, composed, constant, elementwise
@@ -34,21 +34,27 @@ class TensorOps(ABC):
     bitcast = Elementwise(rules.bitcast, NUMBER)
     where = Elementwise(rules.where, ANY, gradient=gradients.where)
 
-    reshape = View(rules.reshape, rules.reshape_source, gradient=gradients.reshape)
-    permute = View(rules.permute, rules.permute_source, gradient=gradients.permute)
-    broadcast_to = View(rules.broadcast_to, rules.broadcast_source, gradient=gradients.unchanged)
-    strided_slice = View(rules.strided_slice, rules.slice_source, gradient=gradients.strided_slice)
-    concat = Op(rules.concat, gradient=gradients.concat)
+    reshape = View(rules.reshape, rules.reshape_source, gradient=gradients.reshape, batching=batching.reshape)
+    permute = View(rules.permute, rules.permute_source, gradient=gradients.permute, batching=batching.permute)
+    broadcast_to = View(
+        rules.broadcast_to, rules.broadcast_source, gradient=gradients.unchanged, batching=batching.broadcast_to
+    )
+    strided_slice = View(
+        rules.strided_slice, rules.slice_source, gradient=gradients.strided_slice, batching=batching.strided_slice
+    )
+    concat = Op(rules.concat, gradient=gradients.concat, batching=batching.along_axes)
     # x[i, j, ...]: broadcast index tensors, one for each of the leading axes
-    gather = Op(rules.gather, gradient=neural_gradients.gather)
+    gather = Op(rules.gather, gradient=neural_gradients.gather, batching=batching.gather)
     # The reverse of `gather`, in the order of the indices. `combine` is "set", or names an elementwise operation.
-    scatter = Op(rules.scatter, gradient=gradients.scatter)
+    scatter = Op(rules.scatter, gradient=gradients.scatter, batching=batching.scatter)
     # `axis` counts windows, and a new last axis runs along each
-    unfold = View(windows.unfold, windows.unfold_source, gradient=gradients.unfold)
-    pad = Op(rules.pad, gradient=gradients.pad)
+    unfold = View(windows.unfold, windows.unfold_source, gradient=gradients.unfold, batching=batching.along_axes)
+    pad = Op(rules.pad, gradient=gradients.pad, batching=batching.pad)
     # These two take an offset of rank 0 for each of `axes`. It is checked: never clamped, nor counted from the end.
-    dynamic_slice = Op(rules.dynamic_slice, gradient=gradients.dynamic_slice)
-    dynamic_update_slice = Op(rules.dynamic_update_slice, gradient=gradients.dynamic_update_slice)
+    dynamic_slice = Op(rules.dynamic_slice, gradient=gradients.dynamic_slice, batching=batching.dynamic_slice)
+    dynamic_update_slice = Op(
+        rules.dynamic_update_slice, gradient=gradients.dynamic_update_slice, batching=batching.dynamic_update_slice
+    )
 
     add = elementwise(ANY, lambda g, y, a, b: g, lambda g, y, a, b: g)
     subtract = elementwise(NUMBER, lambda g, y, a, b: g, lambda g, y, a, b: -g)
@@ -88,19 +94,29 @@ class TensorOps(ABC):
     )
     argmax = Search(rules.reduction(needs_elements=True, result=int64), max)
     argmin = Search(rules.reduction(needs_elements=True, result=int64), min)
-    matmul = Op(rules.matmul, gradient=gradients.matmul)
+    matmul = Op(rules.matmul, gradient=gradients.matmul, batching=batching.matmul)
     # along `axis`; `combine` is "add", "multiply", "maximum" or "minimum"
-    cumulative = Op(rules.like_first, gradient=gradients.cumulative)
+    cumulative = Op(rules.like_first, gradient=gradients.cumulative, batching=batching.along_axes)
 
     # Along the last axis. NaN is greater than everything, -0 equals 0, and equal elements keep their order.
-    # ascending; it may put -0 and 0 in any order
-    sort = Op(rules.like_first, gradient=gradients.sort)
-    argsort = Op(rules.argsort)
-    top_k = Op(rules.top_k)  # the first `k` of `argsort(descending=largest)`
+    # `sort` is ascending, and may put -0 and 0 in any order.
+    sort = Op(rules.like_first, gradient=gradients.sort, batching=batching.along_axes)
+    argsort = Op(rules.argsort, batching=batching.along_axes)
+    top_k = Op(rules.top_k, batching=batching.along_axes)  # the first `k` of `argsort(descending=largest)`
 
-    @composed(rules.like_first, gradient=constant)
+    @composed(rules.like_first, gradient=constant, batching=batching.along_axes)
     def stop_gradient(self, x: AnyTensor) -> AnyTensor:
         return x
+
+    @composed(rules.one_of, gradient=gradients.one_of, batching=batching.broadcasting)
+    def one_of(self, a: AnyTensor, b: AnyTensor, *, greater: bool, strict: bool) -> AnyTensor:
+        """`maximum` or `minimum`, but where the two are equal `a` has all the gradient, or if `strict`, `b`."""
+        return a.maximum(b) if greater else a.minimum(b)
+
+    @composed(rules.reduction(needs_elements=True), gradient=gradients.first_max, batching=batching.along_axes)
+    def first_max(self, x: AnyTensor, *, axes: Axes) -> AnyTensor:
+        """`max` along one axis, but of equal elements the first has all the gradient."""
+        return x.max(axes, keepdims=True)
 
 
 class FloatTensorOps(TensorOps):
@@ -143,9 +159,9 @@ class FloatTensorOps(TensorOps):
     trunc = elementwise(FLOAT)
     round = elementwise(FLOAT)
 
-    fourier = Op(fourier.fourier, fourier.plain_fourier, gradient=gradients.fourier)
+    fourier = Op(fourier.fourier, fourier.plain_fourier, gradient=gradients.fourier, batching=batching.along_axes)
 
-    @composed(rules.reduction(FLOAT), gradient=gradients.mean)
+    @composed(rules.reduction(FLOAT), gradient=gradients.mean, batching=batching.along_axes)
     def mean(self, x: AnyTensor, *, axes: Axes) -> AnyTensor:
         return x.sum(axes, keepdims=True) / product(x.shape[axis] for axis in axes)
 
@@ -169,32 +185,39 @@ class BoolTensorOps(TensorOps):
 class ModuleOps(TensorOps):
     """The operations of neural networks, which a backend may run as one kernel."""
 
-    @composed(rules.like_first, gradient=neural_gradients.softmax)
+    @composed(rules.like_first, gradient=neural_gradients.softmax, batching=batching.along_axes)
     def softmax(self, x: AnyTensor, *, axis: int) -> AnyTensor:
         weights = (x - self.peak(x, axes=(axis,))).exp()
         return weights * (1 / weights.sum(axis, keepdims=True))
 
-    @composed(rules.like_first, gradient=neural_gradients.log_softmax)
+    @composed(rules.like_first, gradient=neural_gradients.log_softmax, batching=batching.along_axes)
     def log_softmax(self, x: AnyTensor, *, axis: int) -> AnyTensor:
         shifted = x - self.peak(x, axes=(axis,))
         return shifted - shifted.exp().sum(axis, keepdims=True).log()
 
-    @composed(rules.like_first, gradient=lambda backend, g, y, x: (g.masked_fill(y <= 0, 0),))
+    @composed(rules.like_first, gradient=gradients.relu, batching=batching.along_axes)
     def relu(self, x: AnyTensor) -> AnyTensor:
         return x.maximum(0)
 
     # The shift that keeps `exp` in range: `max`, except that an empty axis gives -inf and a NaN may be passed over.
     peak = Reduction(rules.reduction(FLOAT), "greater_of", lambda dtype: -math.inf)
 
-    @composed(rules.like_first, gradient=neural_gradients.layer_norm)
+    @composed(rules.like_first, gradient=neural_gradients.layer_norm, batching=batching.along_axes)
     def layer_norm(self, x: AnyTensor, *, axes: Axes, eps: float) -> AnyTensor:
         centred = x - x.mean(axes, keepdims=True)
         return centred * (1 / ((centred * centred).mean(axes, keepdims=True) + eps).sqrt())
 
     # As in PyTorch, without the bias, and with a padding for each side.
-    conv = Op(windows.conv, windows.plain_conv, gradient=neural_gradients.conv)
-    conv_transpose = Op(windows.conv_transpose, windows.plain_conv_transpose, gradient=neural_gradients.conv_transpose)
-    pool = Op(windows.pool, windows.plain_pool, gradient=neural_gradients.pool)
-    lstm = Op(recurrence.lstm, recurrence.plain_lstm, gradient=neural_gradients.lstm)
+    conv = Op(windows.conv, windows.plain_conv, gradient=neural_gradients.conv, batching=batching.convolution)
+    conv_transpose = Op(
+        windows.conv_transpose,
+        windows.plain_conv_transpose,
+        gradient=neural_gradients.conv_transpose,
+        batching=batching.convolution,
+    )
+    pool = Op(windows.pool, windows.plain_pool, gradient=neural_gradients.pool, batching=batching.along_axes)
+    lstm = Op(recurrence.lstm, recurrence.plain_lstm, gradient=neural_gradients.lstm, batching=batching.lstm)
 
-    attention: Op[...] = Op(rules.attention, plain_attention, gradient=neural_gradients.attention)
+    attention: Op[...] = Op(
+        rules.attention, plain_attention, gradient=neural_gradients.attention, batching=batching.attention
+    )

@@ -38,7 +38,7 @@ def check_alike(what: str, before: Sequence[AnyTensor], after: Sequence[AnyTenso
 
 
 @dataclass(frozen=True, eq=False)
-class _Traced:
+class TracedBody:
     """A body that has been traced on its own."""
 
     tracer: Tracer
@@ -46,17 +46,17 @@ class _Traced:
     results: Tensors
 
     @staticmethod
-    def of(outer: Transform, body: Body, types: Sequence[Type]) -> "_Traced":
+    def of(outer: Transform, body: Body, types: Sequence[Type]) -> "TracedBody":
         tracer = Tracer(outer.base, outer=outer)
         arguments = [tracer.input(*each) for each in types]
         with tracer.active():
-            return _Traced(tracer, [x.native for x in arguments], [tracer.lift(x) for x in body(arguments)])
+            return TracedBody(tracer, [x.native for x in arguments], [tracer.lift(x) for x in body(arguments)])
 
 
-class _Closure:
+class Closure:
     """What some bodies take from outside. The `State` that any of them writes is threaded through all."""
 
-    def __init__(self, outer: Transform, *bodies: _Traced) -> None:
+    def __init__(self, outer: Transform, *bodies: TracedBody) -> None:
         self.outer, tracers = outer, [body.tracer for body in bodies]
         self.written: list[State] = list({state: None for tracer in tracers for state in tracer.written})
         self.read = list({state: None for tracer in tracers for state in tracer.initial if state not in self.written})
@@ -64,7 +64,7 @@ class _Closure:
         self.changing = [outer.read(state) for state in self.written]
         self.fixed = [*map(outer.read, self.read), *self.captured]
 
-    def graph(self, body: _Traced, carries: int) -> Graph:
+    def graph(self, body: TracedBody, carries: int) -> Graph:
         """The body, with the written `State` as further carries, and whatever else it needs as its last inputs."""
         tracer = body.tracer
         with tracer.active():
@@ -77,14 +77,14 @@ class _Closure:
 
     def record(self, op: Control, operands: Tensors, types: list[Type], carries: int, /, **attributes: Any) -> Tensors:
         """Add the node. Its results after the first `carries` start with the new values of the written `State`."""
-        types = [*types[:carries], *map(_type, self.changing), *types[carries:]]
+        types = [*types[:carries], *map(type_of, self.changing), *types[carries:]]
         results = self.outer.control(op, [*operands, *self.fixed], types, **attributes)
         for state, value in zip(self.written, results[carries:], strict=False):
             self.outer.write(state, value)
         return results[:carries] + results[carries + len(self.written) :]
 
 
-def _type(x: AnyTensor) -> Type:
+def type_of(x: AnyTensor) -> Type:
     return Type(x.shape, x.dtype)
 
 
@@ -97,18 +97,18 @@ def _staging(*predicate: AnyTensor) -> Transform | None:
 def scan(step: Body, carries: Tensors, xs: Tensors, length: Size, reverse: bool) -> Tensors:
     """`step` maps the carries and one slice of each of `xs` to new carries and ys. Gives carries and stacked ys."""
     count, outer = len(carries), _staging()
-    types = [*map(_type, carries), *[Type(x.shape[1:], x.dtype) for x in xs]]
+    types = [*map(type_of, carries), *[Type(x.shape[1:], x.dtype) for x in xs]]
     if outer is not None:
-        body = _Traced.of(outer, step, types)
+        body = TracedBody.of(outer, step, types)
         check_alike("scan's carry", carries, body.results[:count])
-        closure = _Closure(outer, body)
+        closure = Closure(outer, body)
         types = types[:count] + [Type((length, *y.shape), y.dtype) for y in body.results[count:]]
         counts = {"carries": count + len(closure.written), "xs": len(xs), "length": length, "reverse": reverse}
         operands = [*carries, *closure.changing, *xs]
         return closure.record(SCAN, operands, types, count, bodies=(closure.graph(body, count),), **counts)
     if int(length) == 0:  # the ys have no elements, but only the step knows their shapes
         backend = backend_for([*carries, *xs])
-        results = _Traced.of(TRANSFORM.get() or Tracer(backend), step, types).results
+        results = TracedBody.of(TRANSFORM.get() or Tracer(backend), step, types).results
         check_alike("scan's carry", carries, results[:count])
         return carries + [backend.full(shape=(0, *y.shape), value=0, dtype=y.dtype) for y in results[count:]]
     rows: list[Tensors] = []
@@ -124,17 +124,19 @@ def cond(predicate: AnyTensor, if_true: Body, if_false: Body) -> Tensors:
     """The branches take no arguments; they close over what they need."""
     if (outer := _staging(predicate)) is None:
         return if_true([]) if predicate else if_false([])
-    branches = [_Traced.of(outer, branch, []) for branch in (if_true, if_false)]
+    branches = [TracedBody.of(outer, branch, []) for branch in (if_true, if_false)]
     check_alike("the results of cond's branches", branches[0].results, branches[1].results)
-    closure = _Closure(outer, *branches)
+    closure = Closure(outer, *branches)
     bodies = tuple(closure.graph(branch, 0) for branch in branches)
-    return closure.record(COND, [predicate, *closure.changing], list(map(_type, branches[0].results)), 0, bodies=bodies)
+    return closure.record(
+        COND, [predicate, *closure.changing], list(map(type_of, branches[0].results)), 0, bodies=bodies
+    )
 
 
 def while_loop(test: Body, step: Body, carries: Tensors) -> Tensors:
     # A test may write `State` too, and runs once more than the step. So it runs before the loop and ends each step,
     # and its answer is the first carry.
-    types = [Type((), bool_), *map(_type, carries)]
+    types = [Type((), bool_), *map(type_of, carries)]
 
     def step_and_test(values: Tensors) -> Tensors:
         results = step(values[1:])
@@ -147,8 +149,8 @@ def while_loop(test: Body, step: Body, carries: Tensors) -> Tensors:
             return carries
         going, *carries = step_and_test(first + carries)
         first = [going]
-    body = _Traced.of(outer, step_and_test, types)
-    closure, count = _Closure(outer, body), len(types)
+    body = TracedBody.of(outer, step_and_test, types)
+    closure, count = Closure(outer, body), len(types)
     attributes = {"bodies": (closure.graph(body, count),), "carries": count + len(closure.written)}
     return closure.record(WHILE, [*first, *carries, *closure.changing], types, count, **attributes)[1:]
 

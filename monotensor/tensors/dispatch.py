@@ -8,9 +8,12 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from numpy.typing import NDArray
+
 from monotensor.runtime.errors import BackendError
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.dtypes import DType
+from monotensor.tensors.nans import WATCHED, checked
 from monotensor.tensors.ops import AnyOp, Control, Type
 from monotensor.tensors.selection import BackendLike, chosen_backend, get_backend
 from monotensor.tensors.symbolic import Shape
@@ -38,6 +41,9 @@ class Transform(Backend):
     While it is active it takes every operation, every new tensor, every `State` access and every call of a module.
     """
 
+    differentiates = False
+    assumes_mode = False  # whether its `training` is only a default, which nobody asked for
+
     def __init__(self, base: Backend, outer: Transform | None = None) -> None:
         super().__init__(base.float_dtype)
         self.base, self.outer = base, outer
@@ -56,6 +62,13 @@ class Transform(Backend):
     def knows(self, x: AnyTensor) -> bool:
         """Whether Python can read the values of one of its tensors."""
         return False
+
+    def peek(self, x: AnyTensor) -> NDArray[Any] | None:
+        return None
+
+    def call_planned(self, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
+        """Call a function that is marked `planned`."""
+        return function(*args, **kwargs)
 
     @abstractmethod
     def control(self, op: Control, operands: list[AnyTensor], types: list[Type], **attributes: Any) -> list[AnyTensor]:
@@ -92,6 +105,11 @@ def is_known(x: AnyTensor) -> bool:
     return not isinstance(x.backend, Transform) or x.backend.knows(x)
 
 
+def is_differentiating() -> bool:
+    transform = TRANSFORM.get()
+    return transform is not None and any(each.differentiates for each in transform.stack())
+
+
 def backend_for_new(backend: BackendLike | None) -> Backend:
     return TRANSFORM.get() or get_backend(backend)
 
@@ -120,5 +138,5 @@ def run(op: AnyOp, *operands: AnyTensor, **attributes: Any) -> AnyTensor:
     backend = backend_for(operands)
     lifted = [x if x.backend is backend else backend.lift(x) for x in operands]
     op.infer(*lifted, **attributes)
-    result: AnyTensor = getattr(backend, op.name)(*lifted, **attributes)
-    return result
+    method: Callable[..., AnyTensor] = getattr(backend, op.name)
+    return checked(op.name, method, *lifted, **attributes) if WATCHED.get() == "" else method(*lifted, **attributes)

@@ -104,6 +104,17 @@ def where(backend: Any, g: AnyTensor, y: AnyTensor, condition: AnyTensor, a: Any
     return None, lambda: backend.where(condition, g, zero), lambda: backend.where(condition, zero, g)
 
 
+def one_of(
+    backend: Any, g: AnyTensor, y: AnyTensor, a: AnyTensor, b: AnyTensor, *, greater: bool, strict: bool
+) -> Gradients:
+    high, low = (a, b) if greater else (b, a)
+    return where(backend, g, y, high > low if strict else high >= low, a, b)[1:]
+
+
+def relu(backend: Any, g: AnyTensor, y: AnyTensor, x: AnyTensor) -> Gradients:
+    return (g.masked_fill(y <= 0, 0),)
+
+
 def unchanged(backend: Any, g: AnyTensor, y: AnyTensor, x: AnyTensor, **_: Any) -> Gradients:
     return (g,)
 
@@ -227,6 +238,10 @@ def extreme(backend: Any, g: AnyTensor, y: AnyTensor, x: AnyTensor, *, axes: Axe
     """Equal elements share it."""
     chosen = _reaches(x, y)
     return ((g / chosen.astype(x.dtype).sum(axes, keepdims=True)).masked_fill(~chosen, 0),)
+
+
+def first_max(backend: Any, g: AnyTensor, y: AnyTensor, x: AnyTensor, *, axes: Axes) -> Gradients:
+    return (g.masked_fill(_places(backend, x.shape)[axes[0]] != backend.argmax(x, axes=axes), 0),)
 
 
 def _product_before(backend: Any, x: AnyTensor, axis: int) -> AnyTensor:

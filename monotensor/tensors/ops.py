@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, TypeAlias, overload
 
 from monotensor.runtime.errors import DTypeError, ShapeError
+from monotensor.tensors.batching import along_axes, broadcasting
 from monotensor.tensors.dtypes import DType, Kinds, bool_, kind_of
 from monotensor.tensors.guards import require
 from monotensor.tensors.symbolic import Shape, Size, Symbolic, bounds, minimum, resolve, same
@@ -33,7 +34,7 @@ class Piece(NamedTuple):
 # may have the shape that its operand was broadcast to.
 Gradients: TypeAlias = Sequence["AnyTensor | Piece | Callable[[], AnyTensor] | None"]
 Gradient: TypeAlias = Callable[..., Gradients]
-Batching: TypeAlias = Callable[..., "AnyTensor"]
+Batching: TypeAlias = Callable[..., "AnyTensor | None"]
 
 
 def constant(*_: Any, **__: Any) -> Gradients:
@@ -100,7 +101,7 @@ class Elementwise(Op[P]):
     def __init__(
         self, rule: Callable[Concatenate[AnyOp, P], Type], kinds: Kinds, gradient: Gradient = constant
     ) -> None:
-        super().__init__(rule, gradient=gradient)
+        super().__init__(rule, gradient=gradient, batching=broadcasting)
         self.kinds = kinds
 
 
@@ -130,7 +131,7 @@ class Reduction(Op[P]):
         *,
         gradient: Gradient = constant,
     ) -> None:
-        super().__init__(rule, definition, gradient=gradient)
+        super().__init__(rule, definition, gradient=gradient, batching=along_axes)
         self.combine, self.identity = combine, identity
 
 

@@ -20,7 +20,7 @@ _FILE = str(Path(__file__).with_name("<plan>"))  # in the package, so that an er
 
 
 @final
-class _Planner(Tracer):
+class Planner(Tracer):
     """Expands the operations that the table leaves to their definitions, and refuses to touch any `State`."""
 
     base: TableBackend
@@ -29,14 +29,15 @@ class _Planner(Tracer):
         super().__init__(base)
         self.arguments: list[Node] = []
 
-    def stand_in(self, value: Any) -> Any:
+    def stand_in(self, value: Any, change: Callable[[AnyTensor], AnyTensor] = lambda x: x) -> Any:
+        """The value with a new input for each of its tensors, after a `change`."""
         if isinstance(value, Handle):
             x = self.input(value.shape, value.dtype)
             self.arguments.append(x.native)
-            return x
+            return change(x)
         if isinstance(value, slice):
-            return slice(*self.stand_in((value.start, value.stop, value.step)))
-        return type(value)(map(self.stand_in, value)) if isinstance(value, tuple | list) else value
+            return slice(*self.stand_in((value.start, value.stop, value.step), change))
+        return type(value)([self.stand_in(x, change) for x in value]) if isinstance(value, tuple | list) else value
 
     def apply(self, op: AnyOp, *operands: AnyTensor, **attributes: Any) -> AnyTensor:
         if op.definition is not None and self.base.spelling(op, *operands, **attributes) is None:
@@ -57,7 +58,7 @@ def make_plan(
     backend: TableBackend, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Callable[..., Any] | None:
     """A function from the arrays of a call like this one to its result. None if the call reads anything else."""
-    planner = _Planner(backend)
+    planner = Planner(backend)
     try:
         with planner.active():
             args, values = planner.stand_in((args, list(kwargs.values())))
@@ -67,7 +68,7 @@ def make_plan(
             if not all(isinstance(x, Tensor) for x in results):
                 return None
             graph = Graph(tuple(planner.arguments), tuple(planner.lift(x).native for x in results))
-        return partial(backend.call, _function(backend, graph, type(result) if several else None, tensors=True))
+        return partial(backend.call, plan_of(backend, graph, type(result) if several else None, tensors=True))
     except TraceError:
         return None
 
@@ -77,14 +78,14 @@ def _spelling(backend: TableBackend, node: Node) -> Spelling:
     if node.op is PROJECT:
         return itemgetter(attributes["index"])
     if node.op is SCAN and attributes["length"]:
-        attributes["step"] = _function(backend, attributes.pop("bodies")[0], tuple, tensors=False)
+        attributes["step"] = plan_of(backend, attributes.pop("bodies")[0], tuple, tensors=False)
     spelling = None if "bodies" in attributes else backend.spelling(node.op, *node.operands, **attributes)
     if spelling is None:  # a constant, too: its values came from somewhere other than the arguments
         raise TraceError(f"{node.op} cannot be planned")
     return spelling
 
 
-def _function(backend: TableBackend, graph: Graph, sequence: type | None, tensors: bool) -> Spelling:
+def plan_of(backend: TableBackend, graph: Graph, sequence: type | None, tensors: bool) -> Spelling:
     """A graph as a function of arrays. It gives tensors or arrays: a `sequence` of them, or else just one."""
     scope: dict[str, Any] = {"wrap": backend.wrap, "sequence": sequence}
     names = {node: f"v{number}" for number, node in enumerate(graph.nodes)}

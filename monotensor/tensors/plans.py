@@ -16,17 +16,18 @@ import numpy as np
 from monotensor.tensors import selection
 from monotensor.tensors.backend import TableBackend
 from monotensor.tensors.dispatch import TRANSFORM, Handle
+from monotensor.tensors.nans import WATCHED, checked
 
 F = TypeVar("F", bound=Callable[..., Any])
 Key = tuple[Any, ...]
 
 PATIENCE = 4  # calls before a plan is made, which costs about as much as they did
-_MOST_KEYS = 4096  # for each function; more would hold more memory in a process whose shapes never repeat
+MOST_KEYS = 4096  # for each function; more would hold more memory in a process whose shapes never repeat
 _LONGEST_SEQUENCE = 256
 _PLAIN = frozenset((int, bool, str, type, NoneType, EllipsisType))
 
 
-def _describe(values: Iterable[Any], key: list[Any], natives: list[Any]) -> bool:
+def describe(values: Iterable[Any], key: list[Any], natives: list[Any]) -> bool:
     """Add the values to a key, in which 1, 1.0 and True differ, as do 0.0 and -0.0. False if one has no place in it."""
     for value in values:
         if isinstance(value, Handle):
@@ -38,11 +39,11 @@ def _describe(values: Iterable[Any], key: list[Any], natives: list[Any]) -> bool
             key += kind, value.hex()
         elif kind is tuple or kind is list:
             key += kind, len(value)
-            if len(value) > _LONGEST_SEQUENCE or not _describe(value, key, natives):
+            if len(value) > _LONGEST_SEQUENCE or not describe(value, key, natives):
                 return False
         elif kind is slice:
             key.append(kind)
-            if not _describe((value.start, value.stop, value.step), key, natives):
+            if not describe((value.start, value.stop, value.step), key, natives):
                 return False
         elif isinstance(value, np.dtype):
             key += kind, value
@@ -67,7 +68,7 @@ def planned(function: F) -> F:
     sightings: dict[Key, int] = {}
 
     def note(key: Key, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if len(sightings) >= _MOST_KEYS:
+        if len(sightings) >= MOST_KEYS:
             sightings.clear()
             plans.clear()
         count = sightings.get(key, 0) + 1
@@ -82,11 +83,13 @@ def planned(function: F) -> F:
 
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if TRANSFORM.get() is not None:
-            return function(*args, **kwargs)
+        if (running := WATCHED.get()) is not None:
+            return function(*args, **kwargs) if running else checked(function.__name__, function, *args, **kwargs)
+        if (transform := TRANSFORM.get()) is not None:
+            return transform.call_planned(function, args, kwargs)
         parts: list[Any] = [*kwargs]
         natives: list[Any] = []
-        if not _describe((*args, *kwargs.values()) if kwargs else args, parts, natives):
+        if not describe((*args, *kwargs.values()) if kwargs else args, parts, natives):
             return function(*args, **kwargs)
         plan = plans.get(key := tuple(parts))
         if plan is not None:

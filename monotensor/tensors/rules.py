@@ -39,6 +39,10 @@ def where(op: AnyOp, condition: AnyTensor, a: AnyTensor, b: AnyTensor) -> Type:
     return Type(broadcast_shapes(op.name, condition.shape, a.shape, b.shape), a.dtype)
 
 
+def one_of(op: AnyOp, a: AnyTensor, b: AnyTensor, **_: Any) -> Type:
+    return Type(broadcast_shapes("clip", a.shape, b.shape), a.dtype)
+
+
 def reshape(op: AnyOp, x: AnyTensor, *, shape: Shape) -> Type:
     if not require(product(x.shape) == product(shape), op.name):
         raise ShapeError(f"cannot reshape {x.shape} to {shape}: the number of elements must stay the same")

@@ -3,30 +3,24 @@
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, final
+from typing import Any, TypeVar, final
 
 from numpy.typing import NDArray
 
-from monotensor.runtime.errors import TraceError
-from monotensor.tensors.backend import Backend
+from monotensor.runtime.errors import TraceError, user_line
+from monotensor.tensors.backend import Backend, TableBackend
 from monotensor.tensors.control import Body, Tensors
-from monotensor.tensors.dispatch import TRANSFORM, backend_for, is_known
+from monotensor.tensors.dispatch import backend_for, is_known, run
 from monotensor.tensors.dtypes import Float, kind_of
+from monotensor.tensors.nans import WATCHED
 from monotensor.tensors.ops import AnyOp, Control, Gradients, Type, constant
 from monotensor.tensors.state import State
 from monotensor.tensors.tensor import AnyTensor, Tensor
-from monotensor.transforms.tape import Backward, Cotangents, Slot, Step, pull_back
+from monotensor.transforms import planned_gradients
+from monotensor.transforms.tape import Backward, Cotangents, Slot, Step, Tracked, pull_back
 from monotensor.transforms.wrapper import Wrapper
 
-
-@final
-@dataclass(eq=False, slots=True)
-class _Tracked:
-    """What a tensor of `Autodiff` holds."""
-
-    slot: Slot
-    value: AnyTensor
+T = TypeVar("T")
 
 
 def is_float(x: AnyTensor | Type) -> bool:
@@ -38,37 +32,52 @@ class Autodiff(Wrapper):
     """Its own tensors are the floats that depend on what it was told to `watch`."""
 
     name = "autodiff"
+    differentiates = True
 
-    def __init__(self, below: Backend) -> None:
+    def __init__(self, below: Backend, opaque: bool = False) -> None:
+        """If it is `opaque`, its values are stand-ins, which Python must not read."""
         super().__init__(below)
+        self._opaque = opaque
+        self._plans = isinstance(below, TableBackend) and below.follows_table
+        # While it is set, this is given each step's operands, results and way to be taken again, instead of the tape.
+        self.diverted: Callable[[Tensors, list[Slot | None], Body], None] | None = None
         self.steps: list[Step] = []
         self.inputs: list[Slot] = []
         self._held: dict[State, AnyTensor] = {}
         self._issued: list[weakref.ref[AnyTensor]] = []
 
+    @property
+    def training(self) -> bool | None:
+        if any(each.assumes_mode for each in self.stack()):
+            raise TraceError(
+                "this function takes gradients through a layer that acts differently in training, such as dropout or "
+                "batch norm; say which mode it is to have, with specialize(..., training=True) or training=False"
+            )
+        return super().training
+
     @contextmanager
-    def taping(self) -> Iterator[None]:
-        """Afterwards its tensors turn into their plain values, wherever the function has left them."""
+    def taping(self) -> Iterator[list[Step]]:
+        """Give the tape. Afterwards its tensors turn into their plain values, wherever the function has left them."""
         try:
             with self.active():
-                yield
+                yield self.steps
         finally:
             for x in (x for issued in self._issued if (x := issued()) is not None):
                 value = x.native.value
                 x.native, x.backend = value.native, value.backend
                 if isinstance(value.backend, Autodiff):
                     value.backend._issued.append(weakref.ref(x))
-            self._issued.clear()
-            self._held.clear()
+            # A backend refers to itself, so it would hold the values until a collection.
+            self.steps, self._issued, self._held = [], [], {}
 
-    def _track(self, value: AnyTensor) -> AnyTensor:
-        x: AnyTensor = Tensor(_Tracked(Slot(value.shape), value), self, value.shape, value.dtype)
+    def track(self, value: AnyTensor) -> AnyTensor:
+        x: AnyTensor = Tensor(Tracked(Slot(value.shape), value), self, value.shape, value.dtype)
         self._issued.append(weakref.ref(x))
         return x
 
     def watch(self, value: AnyTensor, state: State | None = None) -> AnyTensor:
         """Make a value the next input, and what a `State` holds if one is given."""
-        x = self._track(self.below.lift(value))
+        x = self.track(self.below.lift(value))
         self.inputs.append(x.native.slot)
         if state is not None:
             self._held[state] = x
@@ -80,10 +89,19 @@ class Autodiff(Wrapper):
     def values(self, tensors: Sequence[AnyTensor]) -> Tensors:
         return [x.native.value if x.backend is self else self.below.lift(x) for x in tensors]
 
-    def note(self, operands: Sequence[AnyTensor], values: Tensors, backward: Backward) -> Tensors:
-        """Add a step that has computed these values, and give its results."""
-        results = [self._track(value) if is_float(value) else value for value in values]
-        self.steps.append(Step(self.slots(operands), self.slots(results), backward))
+    def add_step(
+        self, name: str, operands: Tensors, results: list[Slot | None], backward: Backward, redo: Body
+    ) -> None:
+        if self.diverted is not None:
+            return self.diverted(operands, results, redo)
+        running = WATCHED.get()
+        origin = None if running is None else (running or name, user_line())
+        return self.steps.append(Step(self.slots(operands), results, backward, origin))
+
+    def note(self, name: str, operands: Tensors, values: Tensors, backward: Backward, redo: Body) -> Tensors:
+        """Add a step that has computed these values, and give its results. `redo` takes it again, for `checkpoint`."""
+        results = [self.track(value) if is_float(value) else value for value in values]
+        self.add_step(name, operands, self.slots(results), backward, redo)
         return results
 
     def apply(self, op: AnyOp, *operands: AnyTensor, **attributes: Any) -> AnyTensor:
@@ -101,23 +119,30 @@ class Autodiff(Wrapper):
                 raise TraceError(f"{op} has no gradient; give it one with mt.custom_vjp, or use mt.stop_gradient")
             return rule(backend_for(arrived), *arrived, y, *values, **attributes)
 
-        return self.note(operands, [y], backward)[0]
+        return self.note(op.name, [*operands], [y], backward, lambda again: [run(op, *again, **attributes)])[0]
 
     def control(self, op: Control, operands: Tensors, types: list[Type], **attributes: Any) -> Tensors:
         from monotensor.transforms.control_gradients import differentiated  # whose rules differentiate their bodies
 
-        tracked = [x.backend is self for x in operands]
-        with self.suspended():
-            values, live, backward = differentiated(op, self.values(operands), tracked, **attributes)
-        results = self.note(operands, values, backward)
-        return [result if depends else value for result, value, depends in zip(results, values, live, strict=True)]
+        return differentiated(self, op, operands, **attributes)
 
     def knows(self, x: AnyTensor) -> bool:
         return is_known(x.native.value)
 
     def to_numpy(self, x: AnyTensor) -> NDArray[Any]:
+        if self._opaque:
+            raise TraceError("jvp differentiates backward rules, so they cannot read a gradient's values; use mt.vjp")
         value: AnyTensor = x.native.value
         return value.backend.to_numpy(value)
+
+    def peek(self, x: AnyTensor) -> NDArray[Any] | None:
+        value: AnyTensor = x.native.value
+        return value.backend.peek(value)
+
+    def call_planned(self, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
+        if self._plans and self.diverted is None:
+            return planned_gradients.call(self, function, args, kwargs)  # type: ignore[no-any-return]
+        return function(*args, **kwargs)
 
     def adopt(self, state: State, value: AnyTensor) -> None:
         self._held[state] = value
@@ -132,11 +157,11 @@ class Autodiff(Wrapper):
 
 
 def linearised(
-    body: Body, values: Tensors, wanted: Sequence[bool]
+    body: Body, values: Tensors, wanted: Sequence[bool], opaque: bool = False
 ) -> tuple[Tensors, Callable[[Cotangents], Cotangents]]:
-    """A function's results, and the map from their gradients to those of its `wanted` arguments."""
-    tape = Autodiff(TRANSFORM.get() or backend_for(values))
-    with tape.taping():
+    """A function's results, and its way back, to be taken once: from their gradients to the `wanted` arguments'."""
+    tape = Autodiff(backend_for(values), opaque)
+    with tape.taping() as steps:
         results = body([tape.watch(x) if watched else x for x, watched in zip(values, wanted, strict=True)])
         slots = tape.slots(results)
-    return results, lambda seeds: pull_back(list(tape.steps), slots, seeds, tape.inputs)
+    return results, lambda seeds: pull_back(steps, slots, seeds, tape.inputs)

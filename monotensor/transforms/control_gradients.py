@@ -13,10 +13,10 @@ from monotensor.tensors.functions.creation import zeros_like
 from monotensor.tensors.graph import Graph, Node, run_body
 from monotensor.tensors.ops import Control, Gradients, constant
 from monotensor.tensors.symbolic import Size
-from monotensor.tensors.tensor import AnyTensor
-from monotensor.transforms.autodiff import linearised
+from monotensor.transforms.autodiff import Autodiff, linearised
+from monotensor.transforms.custom import CUSTOM
 from monotensor.transforms.dependence import Flags, reached
-from monotensor.transforms.tape import Backward, Cotangents
+from monotensor.transforms.tape import Backward, Cotangents, or_zeros
 
 T = TypeVar("T")
 
@@ -29,10 +29,6 @@ def spread(items: Iterable[T], flags: Sequence[bool]) -> list[T | None]:
     """The items at the places that are flagged."""
     supply = iter(items)
     return [next(supply) if flag else None for flag in flags]
-
-
-def or_zeros(gradients: Cotangents, values: Iterable[AnyTensor]) -> Tensors:
-    return [zeros_like(x) if g is None else g for g, x in zip(gradients, values, strict=True)]
 
 
 def _body_gradients(body: Graph, values: Tensors, wanted: Flags, seeds: Cotangents) -> Tensors:
@@ -94,10 +90,16 @@ def _while(values: Tensors, wanted: Flags, **attributes: Any) -> tuple[Tensors, 
 _RULES: dict[Control, Callable[..., tuple[Tensors, Backward]]] = {SCAN: _scan, COND: _cond, WHILE: _while}
 
 
-def differentiated(op: Control, values: Tensors, tracked: Flags, **attributes: Any) -> tuple[Tensors, Flags, Backward]:
-    """A node's results, which of them depend on the tracked operands, and its way back."""
+def differentiated(tape: Autodiff, op: Control, operands: Tensors, **attributes: Any) -> Tensors:
+    """Carry out a node, and put it on the tape if any of its results has a gradient."""
+    run = partial(op.run, run_body, **attributes)
+    tracked, values = [slot is not None for slot in tape.slots(operands)], tape.values(operands)
+    if op is CUSTOM and any(tracked):
+        return run(operands)
     wanted, live = reached(op, tracked, attributes, _carries_gradient)
-    if not any(live):
-        return op.run(run_body, values, **attributes), live, constant
-    results, backward = _RULES[op](values, wanted, **attributes)
-    return results, live, backward
+    with tape.suspended():
+        if not any(live):
+            return run(values)
+        values, backward = _RULES[op](values, wanted, **attributes)
+    results = tape.note(op.name, operands, values, backward, run)
+    return [result if depends else value for result, value, depends in zip(results, values, live, strict=True)]

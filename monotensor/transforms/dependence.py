@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 from monotensor.tensors.control import COND, WHILE
 from monotensor.tensors.graph import PROJECT, Graph, Node
 from monotensor.tensors.ops import Control
+from monotensor.transforms.custom import CUSTOM
 
 Flags: TypeAlias = list[bool]
 Passes: TypeAlias = Callable[[Node], bool]  # whether a node takes the mark from its operands
@@ -27,6 +28,9 @@ def _outputs(graph: Graph, inputs: Flags, passes: Passes) -> Flags:
 def reached(op: Control, operands: Flags, attributes: Mapping[str, Any], passes: Passes) -> tuple[Flags, Flags]:
     """The marked operands, with every carry that becomes marked at some step, and the marked results."""
     bodies, carries = attributes["bodies"], attributes.get("carries", 0)
+    if op is CUSTOM:  # its rule may say anything of its results
+        written, flow = attributes["written"], _outputs(bodies[0], operands, passes)
+        return operands, flow[:written] + [any(operands)] * (len(flow) - written)
     while True:
         each = [_outputs(body, operands[op is COND :], passes) for body in bodies]
         decided = op in (COND, WHILE) and operands[0]  # a marked predicate marks all that it chooses between

@@ -13,31 +13,19 @@ from monotensor.tensors.module import Module
 from monotensor.tensors.state import State
 from monotensor.tensors.symbolic import same
 from monotensor.transforms.autodiff import Autodiff, is_float
-from monotensor.transforms.control_gradients import or_zeros
-from monotensor.transforms.nested import Nested, check_functions
-from monotensor.transforms.tape import Cotangents, pull_back
+from monotensor.transforms.nested import Nested, States, check_functions, list_states
+from monotensor.transforms.tape import Cotangents, or_zeros, pull_back
 
-States: TypeAlias = Mapping[str, State] | Sequence[State] | State | Module
 Argnums: TypeAlias = int | Sequence[int] | None
-
-
-def list_states(name: str, states: Any) -> list[State]:
-    found = list(states.values()) if isinstance(states, Mapping) else states
-    found = list(found) if isinstance(found, list | tuple) else [found]
-    for state in found:
-        if not isinstance(state, State):
-            hint = "; write argnums= to choose arguments" if isinstance(state, int) else ""
-            raise DTypeError(
-                f"{name} takes a dict of State, such as model.parameters(), but found a {type(state).__name__}{hint}"
-            )
-    return found
 
 
 @final
 class Variables:
     """What a function is differentiated with respect to: some `State`, some of its arguments, or both."""
 
-    def __init__(self, name: str, states: States | None, argnums: Argnums) -> None:
+    def __init__(self, name: str, states: Any, argnums: Argnums) -> None:
+        if argnums is None and all(type(x) is int for x in (isinstance(states, tuple | list) and states) or [states]):
+            states, argnums = None, states  # in the place that JAX has for them
         self.name, self._argnums = name, 0 if states is None and argnums is None else argnums
         self._given = states.parameters() if isinstance(states, Module) else states
         self._listed = [] if states is None else list_states(name, self._given)
@@ -79,7 +67,11 @@ class Taped:
         self, fn: Callable[..., Any], variables: Variables, has_aux: bool, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> None:
         name, states, places = variables.name, variables.states, variables.places(args)
-        self._variables, self._arguments, self.result = variables, Nested("the arguments"), Nested("the result")
+        self._variables, self._arguments, self.result = (
+            variables,
+            Nested("the arguments"),
+            Nested("a result and its gradient"),
+        )
         self.inputs = [state.value for state in states] + self._arguments.flatten([args[at] for at in places])
         for x in self.inputs:
             if not is_float(x):
@@ -87,8 +79,8 @@ class Taped:
                     f"{name} differentiates by floats, but one input is {x.dtype} of shape {x.shape}; "
                     "convert it (write 2.0 for 2), or leave it out of argnums and states"
                 )
-        self._tape = tape = Autodiff(backend_for(self.inputs or args))
-        with tape.taping():
+        tape = Autodiff(backend_for(self.inputs or args))
+        with tape.taping() as self._steps:
             for state, x in zip(states, self.inputs, strict=False):
                 tape.watch(x, state)
             watched = self._arguments.rebuild([tape.watch(x) for x in self.inputs[len(states) :]])
@@ -100,13 +92,14 @@ class Taped:
                     raise DTypeError(f"with has_aux=True, {name} needs a function that returns a pair (value, aux)")
                 value, self.aux = value[0], (value[1],)
             self.outputs = self.result.flatten(value)
-            self._slots = tape.slots(self.outputs)
+            self._slots = tape.slots(self.outputs), tape.inputs
         self.value = self.result.rebuild(self.outputs)
 
     def pull(self, seeds: Cotangents, last_time: bool = False) -> Tensors:
         """The gradient of each input. The last time, each step's values are let go as soon as they have been used."""
-        steps = self._tape.steps if last_time else list(self._tape.steps)
-        return or_zeros(pull_back(steps, self._slots, seeds, self._tape.inputs), self.inputs)
+        results, inputs = self._slots
+        steps = self._steps if last_time else list(self._steps)
+        return or_zeros(pull_back(steps, results, seeds, inputs), self.inputs)
 
     def arrange(self, by_input: Tensors) -> Any:
         count = len(self._variables.states)
@@ -141,7 +134,7 @@ def _differentiate(
 
 def grad(
     fn: Callable[..., Any],
-    states: States | None = None,
+    states: States | Argnums = None,
     *,
     argnums: Argnums = None,
     return_value: bool = False,
@@ -161,7 +154,7 @@ def grad(
 
 
 def value_and_grad(
-    fn: Callable[..., Any], states: States | None = None, *, argnums: Argnums = None, has_aux: bool = False
+    fn: Callable[..., Any], states: States | Argnums = None, *, argnums: Argnums = None, has_aux: bool = False
 ) -> Callable[..., Any]:
     """As `grad`, but a call returns `(value, grads)`, or with `has_aux`, `((value, aux), grads)`."""
 

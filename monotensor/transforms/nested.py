@@ -1,11 +1,16 @@
-"""What the transforms take: functions, and nested tuples, named tuples, lists and dicts of tensors."""
+"""What the transforms take: functions, `State`, and nested tuples, named tuples, lists and dicts of tensors."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
-from monotensor.runtime.errors import DTypeError
+from monotensor.runtime.errors import DTypeError, ShapeError
 from monotensor.tensors.control import Tensors
-from monotensor.tensors.functions.operands import as_tensor
+from monotensor.tensors.functions.operands import as_tensor, cast
+from monotensor.tensors.guards import require
+from monotensor.tensors.module import Module
+from monotensor.tensors.state import State
+
+States: TypeAlias = Mapping[str, State] | Sequence[State] | State | Module
 
 
 class _Leaf:
@@ -54,6 +59,15 @@ class Nested:
             raise DTypeError(f"{self._name} must have one structure, not {self._outlines[0]} and {found}")
         return leaves
 
+    def flatten_like(self, value: Any, models: Tensors) -> Tensors:
+        """The leaves of a value, which must have the shapes of some others, and are given their dtypes."""
+        leaves = self.flatten(value)
+        for x, model in zip(leaves, models, strict=True):
+            fits = (require(a == b, self._name) for a, b in zip(x.shape, model.shape, strict=True))
+            if x.ndim != model.ndim or not all(fits):
+                raise ShapeError(f"{self._name} must have one shape, not {model.shape} and {x.shape}")
+        return [cast(x, model.dtype) for x, model in zip(leaves, models, strict=True)]
+
     def rebuild(self, leaves: Tensors) -> Any:
         supply = iter(leaves)
         return mapped(self._outlines[0], lambda _: next(supply))
@@ -63,3 +77,14 @@ def check_functions(name: str, *functions: object) -> None:
     for function in functions:
         if not callable(function):
             raise DTypeError(f"{name} needs functions, not a {type(function).__name__}; wrap it in a lambda")
+
+
+def list_states(name: str, states: Any) -> list[State]:
+    found = list(states.values()) if isinstance(states, Mapping) else states
+    found = list(found) if isinstance(found, list | tuple) else [found]
+    for state in found:
+        if not isinstance(state, State):
+            raise DTypeError(
+                f"{name} takes a dict of State, such as model.parameters(), but found a {type(state).__name__}"
+            )
+    return found

@@ -29,7 +29,8 @@ def specialize(
 
     A dict of `name: (function, *specs)` gives a program with several entry points, which share weights and state.
     `State` that is only read is frozen into the program; `State` that is written belongs to a session. Modules are
-    traced in evaluation mode unless `training` is true, and are left unchanged. `target` is this CPU by default.
+    traced in evaluation mode unless `training` is true, and are left unchanged. A function that takes gradients
+    through dropout or batch norm must say which mode it wants. `target` is this CPU by default.
     """
     if TRANSFORM.get() is not None:
         raise TraceError("specialize was called inside a function that is being traced; call the inner function itself")
@@ -37,7 +38,7 @@ def specialize(
         raise BackendError(f"precision={precision!r} is not supported; a program computes in its tensors' own dtypes")
     home = cpu_backend(backend)
     best_here(target or "native")
-    return compile_source(trace(as_entries(fn, specs), home, bool(training)).source, home, target)
+    return compile_source(trace(as_entries(fn, specs), home, training).source, home, target)
 
 
 def cpu_backend(backend: BackendLike | None) -> NdArray:

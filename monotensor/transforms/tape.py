@@ -1,13 +1,17 @@
 """The tape: the steps that a differentiated function took, and the walk back along them."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import reduce
 from operator import add
 from typing import NamedTuple, TypeAlias, final
 
+from monotensor.runtime.errors import NaNError
 from monotensor.tensors.backend import Backend
-from monotensor.tensors.dispatch import backend_for
+from monotensor.tensors.dispatch import backend_for, setting
+from monotensor.tensors.functions.creation import zeros_like
 from monotensor.tensors.gradients import padded_along
+from monotensor.tensors.nans import WATCHED, has_nan
 from monotensor.tensors.ops import Gradients, Piece
 from monotensor.tensors.symbolic import Shape, bounds, resolve, same
 from monotensor.tensors.tensor import AnyTensor
@@ -26,13 +30,27 @@ class Slot:
         self.shape = shape
 
 
+@final
+@dataclass(eq=False, slots=True)
+class Tracked:
+    """What a tensor of `Autodiff` holds."""
+
+    slot: Slot
+    value: AnyTensor
+
+
 class Step(NamedTuple):
     operands: Sequence[Slot | None]
     results: Sequence[Slot | None]
     backward: Backward
+    origin: tuple[str, str] | None = None  # under `debug_nans`, the operation and the user's line
 
 
-def summed_to(g: AnyTensor, shape: Shape) -> AnyTensor:
+def or_zeros(gradients: Cotangents, values: Iterable[AnyTensor]) -> list[AnyTensor]:
+    return [zeros_like(x) if g is None else g for g, x in zip(gradients, values, strict=True)]
+
+
+def _summed_to(g: AnyTensor, shape: Shape) -> AnyTensor:
     """The gradient of an operand of this shape, from that of its broadcast."""
     if g.shape is shape or same(g.shape, shape):
         return g
@@ -76,7 +94,7 @@ def _joined(backend: Backend, pieces: list[Piece], shape: Shape) -> Iterable[Any
 
 
 @final
-class _Totals:
+class Totals:
     """The gradients that have reached each slot so far."""
 
     def __init__(self) -> None:
@@ -90,7 +108,7 @@ class _Totals:
             if isinstance(g, Piece):
                 self._pieces.setdefault(slot, []).append(g)
                 continue
-            part = summed_to(g() if callable(g) else g, slot.shape)
+            part = _summed_to(g() if callable(g) else g, slot.shape)
             self._sums[slot] = self._sums[slot] + part if slot in self._sums else part
 
     def take(self, slot: Slot | None) -> AnyTensor | None:
@@ -100,14 +118,32 @@ class _Totals:
             self.add([slot], [reduce(add, _joined(backend_for([pieces[0].values]), pieces, slot.shape))])
         return self._sums.pop(slot, None)
 
+    def take_as_is(self, slot: Slot) -> AnyTensor | Piece | None:
+        pieces = self._pieces.get(slot, ())
+        return pieces[0] if len(pieces) == 1 and slot not in self._sums else self.take(slot)
+
+    def _add_checked(self, step: Step, arrived: Cotangents, name: str, location: str) -> None:
+        with setting(WATCHED, name):
+            self.add(step.operands, step.backward(arrived))
+        if has_nan([self._sums.get(slot) for slot in step.operands if slot]):
+            raise NaNError(f"the gradient of {name} produced NaN", location)
+
+    def pull_back(self, steps: list[Step], results: Sequence[Slot | None], seeds: Cotangents) -> None:
+        """Go back from the gradients of the results. Each step is dropped from the list once it is taken."""
+        self.add(results, seeds)
+        while steps:
+            step = steps.pop()
+            arrived = [self.take(slot) for slot in step.results]
+            if all(g is None for g in arrived):
+                continue
+            if step.origin:
+                self._add_checked(step, arrived, *step.origin)
+            else:
+                self.add(step.operands, step.backward(arrived))
+
 
 def pull_back(steps: list[Step], results: Sequence[Slot | None], seeds: Cotangents, inputs: list[Slot]) -> Cotangents:
-    """The gradients of the inputs, from those of the results. Each step is dropped from the list once it is taken."""
-    totals = _Totals()
-    totals.add(results, seeds)
-    while steps:
-        step = steps.pop()
-        arrived = [totals.take(slot) for slot in step.results]
-        if any(g is not None for g in arrived):
-            totals.add(step.operands, step.backward(arrived))
+    """The gradients of the inputs, from those of the results."""
+    totals = Totals()
+    totals.pull_back(steps, results, seeds)
     return [totals.take(slot) for slot in inputs]

@@ -38,7 +38,7 @@ class Traced:
     untrained: tuple[str, ...]  # the parameters that still hold what a layer drew at random
 
 
-def trace(entries: Mapping[str, Sequence[Any]], backend: Backend, training: bool) -> Traced:
+def trace(entries: Mapping[str, Sequence[Any]], backend: Backend, training: bool | None) -> Traced:
     """`entries` maps each name to a function and its specs."""
     traces = [_trace_one(name, function, specs, backend, training) for name, (function, *specs) in entries.items()]
     names = _state_names(traces)
@@ -59,7 +59,7 @@ def frozen_node(state: State) -> Node:
 
 
 def _trace_one(
-    name: str, function: Callable[..., Any], specs: Sequence[Any], backend: Backend, training: bool
+    name: str, function: Callable[..., Any], specs: Sequence[Any], backend: Backend, training: bool | None
 ) -> _Trace:
     if not callable(function) or isinstance(function, type):
         raise DTypeError(f"specialize needs a function or an instance of a Module, not {function!r}")
@@ -67,7 +67,8 @@ def _trace_one(
         raise DTypeError("this function is already specialised; pass the function or the module that it was made from")
     body = getattr(function, "forward", function) if isinstance(function, Module) else function
     arguments = find_arguments(body, specs, backend)
-    tracer = Tracer(backend, training)
+    tracer = Tracer(backend, bool(training))
+    tracer.assumes_mode = training is None
     inputs = [tracer.input(spec.shape, spec.dtype) for spec in arguments.specs.values()]
     supply = iter(inputs)
     given = {parameter: put_together(tree, supply) for parameter, tree in arguments.parameters.items()}

@@ -52,7 +52,8 @@ def test_losses(path, name, options, arrays):
     def every_reduction(home):
         given = {key: home.tensor(x) if isinstance(x, np.ndarray) else x for key, x in options.items()}
         layers = [getattr(home.nn, name)(**{"reduction": each} | given) for each in ("none", "sum", "mean")]
-        return lambda *inputs: [layer(*inputs) for layer in layers]
+        # PyTorch's gradient of the CTC loss is right only after it has gone through a log-softmax.
+        return lambda x, *rest: [layer(x.log_softmax(-1) if name == "CTCLoss" else x, *rest) for layer in layers]
 
     assert_agree(path, every_reduction(torch_module()), every_reduction(mt), *map(np.array, arrays), tolerance=16)
 

@@ -193,11 +193,27 @@ def masked_fill(x: Tensor[B, D, K], mask: Operand, value: Operand) -> Tensor[B, 
     return where(mask, value, x)
 
 
+def greater_of(a: Operand, b: Operand, strict: bool = False) -> AnyTensor:
+    """`maximum`, where of equals `a` has all the gradient, or if `strict`, `b`."""
+    return run(Backend.one_of, *promoted((a, b)), greater=True, strict=strict)
+
+
+def lesser_of(a: Operand, b: Operand, strict: bool = False) -> AnyTensor:
+    """`minimum`, where of equals `a` has all the gradient, or if `strict`, `b`."""
+    return run(Backend.one_of, *promoted((a, b)), greater=False, strict=strict)
+
+
+def root(x: AnyTensor, degree: float) -> AnyTensor:
+    """`x ** (1 / degree)`, with the gradient 0 at 0, as a length has."""
+    zero = x == 0
+    return (x.masked_fill(zero, 1) ** (1 / degree)).masked_fill(zero, 0 if degree > 0 else math.inf)
+
+
 @planned
 def clip(x: Tensor[B, D, K], min: Operand | None = None, max: Operand | None = None) -> Tensor[B, D, K]:
-    """`x` limited to a range. NaN stays NaN."""
-    raised = as_tensor(x) if min is None else maximum(x, min)
-    return raised if max is None else minimum(raised, max)
+    """`x` limited to a range. NaN stays NaN. At a limit, the gradient goes to `x`."""
+    raised = as_tensor(x) if min is None else greater_of(x, min)
+    return raised if max is None else lesser_of(raised, max)
 
 
 @planned

@@ -9,7 +9,7 @@ import numpy as np
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.dispatch import run
 from monotensor.tensors.dtypes import Bool, Float, as_dtype, kind_of
-from monotensor.tensors.functions.elementwise import isfinite, maximum, where
+from monotensor.tensors.functions.elementwise import greater_of, isfinite, lesser_of, where
 from monotensor.tensors.functions.operands import Operand, as_float, as_tensor, promoted
 from monotensor.tensors.plans import planned
 
@@ -26,8 +26,9 @@ def stop_gradient(x: Tensor[B, D, K]) -> Tensor[B, D, K]:
 def logaddexp(a: Operand, b: Operand) -> AnyTensor:
     """`log(exp(a) + exp(b))`, without overflow."""
     x, y = promoted((a, b), floats=True)
-    gap = where(x == y, 0, x - y)  # equal infinities have no difference
-    return maximum(x, y) + (-gap.abs()).exp().log1p()
+    high, low = greater_of(x, y), lesser_of(y, x)
+    gap = where((x == y) & x.isinf(), 0, low - high)  # equal infinities have no difference
+    return high + gap.exp().log1p()
 
 
 @planned

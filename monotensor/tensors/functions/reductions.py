@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.dispatch import run
 from monotensor.tensors.dtypes import Bool, Float, Int, bool_, int64, kind_of
+from monotensor.tensors.functions.elementwise import root
 from monotensor.tensors.functions.operands import AxisLike, as_axes, as_axis, as_float, as_tensor, cast
 from monotensor.tensors.ops import AnyOp
 from monotensor.tensors.plans import planned
@@ -86,7 +87,7 @@ def std(
     x: Tensor[B, Any, Any], axis: AxisLike = None, keepdims: bool = False, *, correction: int = 0
 ) -> Tensor[B, Any, Float]:
     """The square root of `var`."""
-    return var(x, axis, keepdims, correction=correction).sqrt()
+    return root(var(x, axis, keepdims, correction=correction), 2)
 
 
 def _place(op: AnyOp, x: AnyTensor, axis: int | None, keepdims: bool) -> AnyTensor:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from monotensor.runtime.errors import BoundsError, DTypeError, ShapeError
-from monotensor.tensors.dispatch import Transform, backend_for
+from monotensor.tensors.dispatch import backend_for, is_known
 from monotensor.tensors.dtypes import Int, bool_, int64
 from monotensor.tensors.functions.elementwise import where
 from monotensor.tensors.functions.indexing import as_indices, is_mask, known_values
@@ -47,7 +47,7 @@ def _flat(x: AnyTensor) -> AnyTensor:
 def _bound(name: str, size: Size, found: AnyTensor) -> Size:
     """`size`, checked against the number found. In a program, the scatter that follows does that."""
     (bound,) = as_shape(name, [size])
-    if not isinstance(found.backend, Transform) and int(found) > bound:
+    if is_known(found) and int(found) > bound:
         raise BoundsError(f"{name} has {int(found)} entries, but size is {bound}; raise that bound")
     return bound
 
@@ -146,7 +146,7 @@ def unique(
 
 def _natural(name: str, values: AnyTensor, beyond: Size) -> AnyTensor:
     """The values, where a negative one is an error. A program reports it as the index `beyond`, which is too great."""
-    if not isinstance(values.backend, Transform) and (values < 0).any():
+    if is_known(values) and (values < 0).any():
         raise BoundsError(f"{name} needs integers that are not negative, but got {int(values.min())}")
     return where(values < 0, beyond, values)
 

@@ -10,7 +10,7 @@ from monotensor.runtime.errors import DTypeError
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.dispatch import run
 from monotensor.tensors.dtypes import Float, Int
-from monotensor.tensors.functions.elementwise import isfinite, where
+from monotensor.tensors.functions.elementwise import isfinite, root, where
 from monotensor.tensors.functions.operands import AxisLike, as_axes, as_float, as_tensor
 from monotensor.tensors.plans import planned
 
@@ -26,7 +26,9 @@ def logsumexp(x: Tensor[B, Any, Any], axis: AxisLike = None, keepdims: bool = Fa
         return values
     peak = run(Backend.peak, values, axes=axes)
     shift = where(isfinite(peak), peak, 0)
-    result = (values - shift).exp().sum(axes, keepdims=True).log() + shift
+    total = (values - shift).exp().sum(axes, keepdims=True)
+    empty = total == 0  # then the gradient is 0
+    result = total.masked_fill(empty, 1).log().masked_fill(empty, -math.inf) + shift
     return result if keepdims else result.squeeze(axes)
 
 
@@ -42,7 +44,8 @@ def norm(
         return count_nonzero(values, axis, keepdims).astype(values.dtype)
     if math.isinf(ord):
         return values.abs().max(axis, keepdims) if ord > 0 else values.abs().min(axis, keepdims)
-    return ((values if ord == 2 else values.abs()) ** ord).sum(axis, keepdims) ** (1 / ord)
+    powers = (values if ord == 2 else values.abs()) ** ord if ord >= 1 else root(values.abs(), 1 / ord)
+    return root(powers.sum(axis, keepdims), ord)
 
 
 @planned

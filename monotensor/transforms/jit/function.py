@@ -19,6 +19,7 @@ from monotensor.tensors.dispatch import TRANSFORM, backend_for
 from monotensor.tensors.dtypes import Float, kind_of
 from monotensor.tensors.functions.operands import as_tensor, is_tensor
 from monotensor.tensors.module import Module
+from monotensor.tensors.nans import WATCHED
 from monotensor.tensors.selection import get_backend
 from monotensor.tensors.state import State
 from monotensor.tensors.symbolic import Dim, Shape
@@ -89,7 +90,7 @@ class Jitted(Generic[P, R]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         call = self._checked(args, kwargs) if self._specs and TRANSFORM.get() is None else Call(args, kwargs)
-        if TRANSFORM.get() is not None:
+        if TRANSFORM.get() is not None or WATCHED.get() is not None:
             given, named = call.rebuilt(map(as_tensor, call.arrays), call.numbers)
             return self.__wrapped__(*given, **named)
         key = call.key if any(map(is_tensor, call.arrays)) else (get_backend(), *call.key)
