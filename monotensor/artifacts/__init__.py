@@ -1,16 +1,22 @@
-"""Writes a program as a folder that is both a Python package and a C library."""
+"""Writes a program as a folder for one target: a C library, with a Python package or a JavaScript module round it."""
 
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from monotensor.artifacts.deployment import Deployment
 from monotensor.artifacts.names import check_name
 from monotensor.artifacts.package import build_package
 from monotensor.artifacts.publish import publish_package
-from monotensor.codegen.plan import Plan
+from monotensor.codegen.passes.products import unpad_weights
+from monotensor.codegen.plan import Plan, plan_program
+from monotensor.tensors.backend import Backend
 
 
-def write_artifact(plan: Plan, folder: Path, name: str, target: str | None) -> Path:
-    """Write the package `folder/name`, and give its path. The default target runs on any CPU of this platform."""
+def write_artifact(plan: Plan, folder: Path, name: str, deployment: Deployment, evaluator: Backend) -> Path:
+    """Write the package `folder/name`, and give its path."""
     check_name(name)
+    if deployment.variants[0].compact:
+        plan = plan_program(replace(plan.source, graph=unpad_weights(plan.source.graph, evaluator)))
     with TemporaryDirectory(prefix="monotensor-") as scratch:
-        return publish_package(build_package(plan, Path(scratch), name, target), folder)
+        return publish_package(build_package(plan, Path(scratch), name, deployment), folder)

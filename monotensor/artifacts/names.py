@@ -6,11 +6,13 @@ import re
 import sys
 from collections.abc import Iterable
 
+from monotensor.codegen.target import Target
 from monotensor.runtime.errors import FormatError
 
 _PLAIN = re.compile(r"[A-Za-z]([A-Za-z0-9_]{0,98}[A-Za-z0-9])?")
 # These would hide a module or a system library that the artifact needs, or the folder that pip builds in.
 _TAKEN = {*sys.stdlib_module_names, "numpy", "monotensor", "build", "c", "m", "dl", "rt", "pthread"}
+_IN_JAVASCRIPT = ("getState", "setState", "then", "new")  # a promise would call `then`
 
 
 def _check_plain(name: object, what: str) -> None:
@@ -27,10 +29,10 @@ def check_name(name: str) -> None:
         raise FormatError(f"an artifact cannot be called {name!r}, which Python or C already uses; choose another name")
 
 
-def check_entry_name(entry: str) -> None:
+def check_entry_name(entry: str, target: Target | None = None) -> None:
     _check_plain(entry, "an artifact's entry point")
-    if entry == "set_threads":
-        raise FormatError("an entry point cannot be called 'set_threads', as the artifact has that function; rename it")
+    if entry == "set_threads" or (target is not None and target.system == "wasm" and entry in _IN_JAVASCRIPT):
+        raise FormatError(f"an entry point cannot be called {entry!r}, which the artifact uses itself; rename it")
 
 
 def entry_stem(name: str, entry: str) -> str:

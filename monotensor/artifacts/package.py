@@ -2,23 +2,26 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from monotensor.artifacts import c_files
-from monotensor.artifacts.interface import render_interface
-from monotensor.artifacts.linker import link, require_linker, write_weights
+from monotensor.artifacts.deployment import Deployment
+from monotensor.artifacts.interface import Interface
+from monotensor.artifacts.javascript import javascript_files
+from monotensor.artifacts.ledger import check_limits, deepest_stack, largest_workspace, make_ledger
+from monotensor.artifacts.linker import Linker, library_file, write_weights
 from monotensor.artifacts.names import check_entry_name
-from monotensor.artifacts.processor import BASELINE, PORTABLE, instruction_sets
-from monotensor.artifacts.samples import sample_sizes
+from monotensor.artifacts.samples import sample_call
+from monotensor.artifacts.zig import require_linker
 from monotensor.backends.ndarray.native import program_object
-from monotensor.codegen.cpu.llvm.toolchain import object_code
+from monotensor.codegen.cpu.llvm.entry import render_program
+from monotensor.codegen.cpu.llvm.toolchain import assembly, loaded_bytes
 from monotensor.codegen.manifest import manifest
 from monotensor.codegen.plan import Plan
-from monotensor.codegen.target import Target
-from monotensor.runtime.artifact import MANIFEST, library_file, variant_prefix
+from monotensor.runtime.artifact import LEDGER, MANIFEST, variant_prefix
 
 _MODULE = '''\
 """{name}: a program specialised by monotensor. It needs only NumPy; manifest.json has its signature."""
@@ -48,49 +51,72 @@ def set_threads(threads: int) -> None:
 
 
 def build_package(
-    plan: Plan, scratch: Path, name: str, target: str | None, stage: Callable[[str], object] = lambda _: None
+    plan: Plan, scratch: Path, name: str, deployment: Deployment, stage: Callable[[str], object] = lambda _: None
 ) -> Path:
     """Build the package under an empty folder, and give its path. `stage` is told of each step as it starts."""
-    target = target or PORTABLE
-    targets, entries = instruction_sets(target), plan.source.entries
-    for entry in entries:
-        check_entry_name(entry.name)
+    targets, target = deployment.variants, deployment.variants[-1]
+    for entry in plan.source.entries:
+        check_entry_name(entry.name, target)
     require_linker()
-    objects = []
+    programs = []
     for variant in targets:
         stage(f"Compiling for {variant.name}")
-        objects.append(program_object(plan, variant, variant_prefix(variant.name))[0])
+        programs.append(program_object(plan, variant, variant_prefix(name, variant.name))[0])
 
     stage("Linking")
     package = scratch / name
-    (package / "_runtime").mkdir(parents=True)
+    package.mkdir()
     with write_weights(plan, scratch).open("rb") as weights:
         build = hashlib.file_digest(weights, "sha256")
-    build.update(b"".join(objects))
-    facts = _describe(plan, name, target, targets) | {"build": build.hexdigest()}
-    link([object_code(render_interface(facts, targets), BASELINE), *objects], scratch, package / library_file(name))
+    build.update(b"".join(programs))
+    facts: dict[str, Any] = _describe(plan, name, deployment) | {"build": build.hexdigest()}
+    interface = Interface(facts, targets)
+    objects = Linker(name, target, scratch, interface.exports).link(str(interface.module), programs, plan.weight_bytes)
 
-    sizes = [sample_sizes(entry, 2) or {size.name: size.low for size in entry.sizes} for entry in entries]
-    bound = "\n".join(f"{entry.name} = _default.{entry.name}" for entry in entries)
-    files = {
-        "__init__.py": _MODULE.format(name=name, entries=bound),
-        MANIFEST: json.dumps(facts, indent=2) + "\n",
-        f"{name}.h": c_files.header(facts),
-        "example.c": c_files.example(facts, sizes),
-    }
-    for source in resources.files("monotensor.runtime").iterdir():
-        if source.name.endswith(".py"):
-            files[f"_runtime/{source.name}"] = source.read_text("utf-8")
+    code_bytes, stack_bytes = (package / facts["library"]).stat().st_size - plan.weight_bytes, None
+    if target.system == "bare":  # an archive is mostly names and relocations, which stay out of the firmware
+        code_bytes = sum(loaded_bytes(file.read_bytes()) for file in objects)
+        sources = (str(interface.module), render_program(plan, target, variant_prefix(name, target.name)))
+        stack_bytes = deepest_stack("".join(assembly(source, target) for source in sources))
+    facts[LEDGER] = make_ledger(plan, code_bytes, stack_bytes)
+    check_limits(name, facts[LEDGER], deployment)
+
+    files = {MANIFEST: json.dumps(facts, indent=2) + "\n", f"{name}.h": c_files.header(facts)}
+    if target.system == "wasm":
+        files |= javascript_files(facts)
+    elif target.system == "bare":
+        files["example.c"] = c_files.bare_example(facts)
+    else:
+        files |= _python_files(facts) | {"example.c": c_files.example(facts)}
     for file, text in files.items():
-        (package / file).write_text(text, "utf-8")
+        (package / file).parent.mkdir(exist_ok=True)
+        (package / file).write_bytes(text.encode())
     return package
 
 
-def _describe(plan: Plan, name: str, target: str, targets: Sequence[Target]) -> dict[str, Any]:
-    advice = "use a newer CPU" if target == PORTABLE else f"build it for the target {PORTABLE}"
+def _python_files(facts: dict[str, Any]) -> dict[str, str]:
+    bound = "\n".join(f"{entry['name']} = _default.{entry['name']}" for entry in facts["entries"])
+    files = {"__init__.py": _MODULE.format(name=facts["name"], entries=bound)}
+    for source in resources.files("monotensor.runtime").iterdir():
+        if source.name.endswith(".py"):
+            files[f"_runtime/{source.name}"] = source.read_text("utf-8")
+    return files
+
+
+def _describe(plan: Plan, name: str, deployment: Deployment) -> dict[str, Any]:
+    platform, least = deployment.platform, deployment.variants[-1]
+    portable = deployment.variants == Deployment(platform).variants
+    advice = "use a newer CPU" if portable else f"build it for the target {platform}"
     return dict(manifest(plan)) | {
         "name": name,
-        "target": target,
-        "variants": {variant.name: list(variant.needs) for variant in targets},
-        "unsupported": f"this CPU lacks instructions that {name} needs ({', '.join(targets[-1].needs)}); {advice}",
+        "backend": "ndarray",
+        "target": deployment.target,
+        "platform": platform,
+        "cpu": deployment.cpu,
+        "features": deployment.features,
+        "library": library_file(name, least),
+        "variants": {variant.name: list(variant.needs) for variant in deployment.variants},
+        "unsupported": f"this CPU lacks instructions that {name} needs ({', '.join(least.needs)}); {advice}",
+        "workspace_bytes": [largest_workspace(entry) for entry in plan.entries],
+        "samples": [sample_call(entry) for entry in plan.entries],
     }

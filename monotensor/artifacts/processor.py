@@ -1,15 +1,19 @@
-"""The instruction sets of an artifact, and the code that finds which of them a CPU runs."""
+"""The code that finds which of an artifact's instruction sets a CPU runs."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
 from monotensor.codegen.cpu.llvm.writer import Function, Operand
-from monotensor.codegen.target import SSE, Target, host_target, variants
-from monotensor.runtime.errors import BackendError
+from monotensor.codegen.target import NAMED, Target, platform_of
 
-PORTABLE = "x86_64-linux"
-BASELINE = replace(SSE, name="x86_64", cpu="x86-64", needs=())  # for the code that runs before the check
+# The optional features that code may use besides x86's, with the bit of each in Linux's AT_HWCAP.
+CAPABILITIES = {
+    "aarch64-linux": {"lse": 8, "fullfp16": 9, "rdm": 12, "rcpc": 15, "dotprod": 20, "sve": 22},
+    "armv7-linux": {"neon": 12, "vfp4d16": 16, "hwdiv-arm": 17},
+    "riscv64-linux": {"v": 21},
+}
+_AT_HWCAP = 16
 
 _EAX, _EBX, _ECX, _EDX = range(4)
 _EXTENDED = 0x80000000
@@ -31,16 +35,19 @@ _OS_SAVES_REGISTERS = 1 << 27  # in leaf 1's ECX; without it, XGETBV is itself a
 _SAVED = {"avx": 0x06, "avx512f": 0xE6}  # the bits of XCR0 for the registers that each needs the system to save
 
 
-def instruction_sets(target: str) -> tuple[Target, ...]:
-    """The variants that a library for this target holds, best first."""
-    found, host = variants(target), host_target()
-    if not host.is_x86 or "linux" not in host.triple:
-        raise BackendError(f"artifacts are built on and for x86-64 Linux, but this is {host.triple}")
-    return tuple(_checkable(variant) if variant.features else variant for variant in found)
+def baseline(target: Target) -> Target:
+    """What every CPU of the target's family runs: for the code that comes before the check."""
+    if target.is_x86:
+        return replace(target, cpu="x86-64", features="", tune="", vector_bytes=16)
+    if platform_of(target) == "armv7-linux":
+        return replace(target, features="-neon,-d32,+vfp3d16")
+    return NAMED[platform_of(target)][0] if target.hosted else target
 
 
-def _checkable(target: Target) -> Target:
-    """The target with only the features that the check knows, all of which it then needs."""
+def checkable(target: Target) -> Target:
+    """This CPU's target with only the features that the check knows, all of which it then needs."""
+    if not target.is_x86:
+        return replace(NAMED[platform_of(target)][0], name=target.name, tune=target.cpu)
     present = {feature[1:]: feature[0] == "+" for feature in target.features.split(",")}
     kept = [flag for flag, on in present.items() if on and (flag in _PLACE or flag in _ALWAYS)]
     features = ",".join(f"{'+' if flag in kept else '-'}{flag}" for flag in present)
@@ -59,6 +66,16 @@ def _cpuid(f: Function, leaf: int, subleaf: int = 0) -> list[Operand]:
 
 def render_choice(f: Function, targets: Sequence[Target]) -> None:
     """The body of `i32 ()`, which gives the number of the first target that this CPU runs, or -1."""
+    if targets[0].is_x86:
+        _choose_by_cpuid(f, targets)
+        return
+    (target,), word = targets, f.module.word
+    mask = sum(1 << CAPABILITIES[platform_of(target)][feature] for feature in target.needs)
+    fits = (f.call(word, "getauxval", f.number(_AT_HWCAP)) & mask).equals(mask)
+    f.ret(f.select(fits, f.number(0, "i32"), f.number(-1, "i32")))
+
+
+def _choose_by_cpuid(f: Function, targets: Sequence[Target]) -> None:
     zero = f.number(0, "i32")
     words = {}
     for leaf, subleaf, register in _BITS:

@@ -27,11 +27,20 @@ dependencies = ["numpy>=2.0"]
 packages = {packages}
 
 [tool.setuptools.package-data]
-"*" = ["*.so", "*.h", "*.c", "*.json"]
+"*" = ["*.so", "*.dll", "*.lib", "*.dylib", "*.h", "*.c", "*.json"]
 
 [tool.distutils.bdist_wheel]
-plat-name = "linux_x86_64"
+plat-name = "{tag}"
 """
+# A Linux library needs no particular C library, so one plain tag serves for both glibc and musl.
+_WHEEL_TAGS = {
+    "x86_64-linux": "linux_x86_64",
+    "aarch64-linux": "linux_aarch64",
+    "armv7-linux": "linux_armv7l",
+    "riscv64-linux": "linux_riscv64",
+    "x86_64-windows": "win_amd64",
+    "aarch64-macos": "macosx_11_0_arm64",
+}
 
 
 def _stamp(body: bytes) -> bytes:
@@ -53,10 +62,29 @@ def listed_artifacts(folder: Path) -> list[str] | None:
     return [name for name in packages if (folder / name / MANIFEST).exists()]
 
 
+def _wheel_tag(package: Path) -> str | None:
+    """None for an artifact that is no Python package."""
+    try:
+        manifest = json.loads((package / MANIFEST).read_bytes())
+    except ValueError:
+        return None
+    if manifest.get("backend", "ndarray") != "ndarray":
+        return "any"
+    return _WHEEL_TAGS.get(manifest.get("platform", "x86_64-linux"))  # the only one before manifests named it
+
+
 def update_project(folder: Path, name: str) -> None:
-    """Add an artifact. The distribution keeps the name of the first, so that pip sees an update of the same one."""
-    if (names := listed_artifacts(folder)) is not None:
-        names = list(dict.fromkeys([*names, name]))
+    """Add an artifact. The distribution keeps the name of the first, so that pip sees an update of the same one.
+
+    A wheel is for one platform, so the artifacts for any other than the newest one's are left out.
+    """
+    if (listed := listed_artifacts(folder)) is None:
+        return
+    tags = {each: _wheel_tag(folder / each) for each in dict.fromkeys([*listed, name])}
+    tag = next((tag for tag in (tags[name], *tags.values()) if tag not in (None, "any")), "any")
+    if names := [each for each in tags if tags[each] in (tag, "any")]:
         packages = [package for each in names for package in (each, f"{each}._runtime")]
-        body = _BODY.format(name=names[0], packages=json.dumps(packages)).encode()
+        body = _BODY.format(name=names[0], packages=json.dumps(packages), tag=tag).encode()
         write_atomically(folder / PROJECT, _stamp(body) + b"\n" + body)
+    else:
+        (folder / PROJECT).unlink(missing_ok=True)

@@ -11,12 +11,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from monotensor.artifacts.project import update_project
-from monotensor.runtime.artifact import MANIFEST, library_file
+from monotensor.runtime.artifact import MANIFEST
 from monotensor.runtime.errors import FormatError
 
-# Each file that was written, with its hash. The library and the manifest have none: a change to them is damage,
+# Each file that was written, with its hash. Libraries and the manifest have none: a change to them is damage,
 # which saving again repairs, and never somebody's work.
 _RECORD = ".monotensor-files.json"
+_UNHASHED = (MANIFEST, ".so", ".a", ".dll", ".lib", ".dylib", ".wasm")
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
@@ -27,8 +28,7 @@ def publish_package(built: Path, folder: Path) -> Path:
     with _locked(folder), TemporaryDirectory(prefix=".monotensor-", dir=folder) as scratch:
         ours, draft = replaceable_files(package), Path(scratch, built.name)
         shutil.copytree(built, draft)
-        unhashed = (MANIFEST, library_file(built.name))
-        record = {file: None if file in unhashed else _hash(draft / file) for file in _files(draft)}
+        record = {file: None if file.endswith(_UNHASHED) else _hash(draft / file) for file in _files(draft)}
         (draft / _RECORD).write_text(json.dumps(record | {_RECORD: None}, indent=2) + "\n")
         for file in _files(draft):
             with (draft / file).open("rb") as written:

@@ -2,8 +2,11 @@
 
 import random
 from collections.abc import Iterator
+from typing import Any
 
+from monotensor.codegen.plan import EntryPlan
 from monotensor.codegen.source import EntryPoint
+from monotensor.codegen.target import ALIGNMENT
 from monotensor.tensors.symbolic import Condition, Size, Variable, key, linear, substitute, variables
 
 _REPAIRS = 200
@@ -27,6 +30,14 @@ def sample_sizes(entry: EntryPoint, near: int) -> dict[str, int] | None:
         fitting = (value for value in options if _holds(condition, values | {size: value}))
         values[size] = next(fitting, choice.choice(options[:16]))
     return None
+
+
+def sample_call(plan: EntryPlan) -> dict[str, Any]:
+    """The sizes of a small call, with its workspace and the shapes of its inputs and outputs."""
+    sizes = sample_sizes(plan.entry, 2) or {size.name: size.low for size in plan.entry.sizes}
+    values: dict[Variable, Size] = {size: sizes[size.name] for size in plan.entry.sizes}
+    shapes = [[int(substitute(size, values)) for size in node.shape] for node in (*plan.inputs, *plan.outputs)]
+    return {"sizes": sizes, "workspace": int(substitute(plan.workspace_bytes, values)) + ALIGNMENT, "shapes": shapes}
 
 
 def _holds(condition: Condition, values: dict[Variable, Size]) -> bool:

@@ -1,29 +1,28 @@
-"""The stages of `monotensor specialize`."""
+"""The stages of `monotensor specialize`: trace a model, and build a package of it for each backend and target."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from monotensor.artifacts.linker import require_linker
+from monotensor.artifacts.deployment import Deployment, default_target
 from monotensor.artifacts.names import check_name
-from monotensor.artifacts.package import build_package
-from monotensor.artifacts.processor import instruction_sets
 from monotensor.artifacts.project import PROJECT, listed_artifacts
 from monotensor.artifacts.publish import publish_package, replaceable_files
+from monotensor.artifacts.zig import require_linker
 from monotensor.cli.inputs import parse_inputs, parse_sizes, specs_for
-from monotensor.cli.locate import locate, split_reference
-from monotensor.cli.oracle import check_artifact
+from monotensor.cli.locate import locate
+from monotensor.cli.native import build_native
 from monotensor.cli.report import Report, UsageError
-from monotensor.codegen.explain import signature_of
-from monotensor.codegen.passes import optimise
-from monotensor.codegen.plan import plan_program
+from monotensor.cli.request import Request, parse_bytes
+from monotensor.cli.stamps import fingerprint, is_current, stamp
 from monotensor.codegen.source import Source
 from monotensor.io import load
-from monotensor.runtime.artifact import Artifact, library_file
+from monotensor.tensors import random
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.module import Module
-from monotensor.tensors.selection import use_backend
+from monotensor.tensors.selection import get_backend, use_backend
 from monotensor.transforms.specialize import as_entries, cpu_backend
 from monotensor.transforms.tracing import trace
 
@@ -31,54 +30,87 @@ _NAMES_SHOWN = 5
 
 
 @dataclass(frozen=True)
-class Request:
-    model: str
-    inputs: list[str]
-    sizes: list[str]
-    backend: str | None
-    name: str | None
-    output: Path
-    weights: Path | None
-    random_weights: bool
-    target: str
+class Job:
+    """One package. Only native code has a deployment."""
+
+    backend: Backend
+    deployment: Deployment | None
+    package: Path
 
 
-def run_stages(request: Request, report: Report) -> None:
-    name = split_reference(request.model)[1].rpartition(".")[2].lower() if request.name is None else request.name
-    # Whatever can be refused without the model is refused first, as loading and compiling take a while.
-    check_name(name)
-    instruction_sets(request.target)
-    require_linker()
-    if request.output.exists() and not request.output.is_dir():
-        raise UsageError(f"{request.output} is not a folder; choose another with -o")
-    replaceable_files(request.output / name)
-    backend = cpu_backend(request.backend)
+def jobs_for(request: Request) -> list[Job]:
+    """Whatever can be refused without the model is refused here, as loading and compiling take a while."""
+    jobs = list(_jobs(request))
+    for job in jobs:
+        check_name(job.package.name)
+        if job.deployment is not None:
+            _ = job.deployment.variants
+            require_linker()
+        if blocker := next((x for x in job.package.parents if x.exists() and not x.is_dir()), None):
+            raise UsageError(f"{blocker} is not a folder; choose another with -o")
+        replaceable_files(job.package)
+    return jobs
 
-    with use_backend(backend), TemporaryDirectory(prefix="monotensor-") as scratch:
-        source = _traced(request, backend, report)
-        report.stage("Optimising")
-        plan = plan_program(replace(source, graph=optimise(source.graph, backend)))
-        built = build_package(plan, Path(scratch), name, request.target, report.stage)
-        artifact = Artifact(built, name)
-        if artifact.variants:
-            report.stage("Checking against the float64 oracle")
-            error = check_artifact(artifact, source, backend)
-            verdict = f"checked {', '.join(artifact.variants)}: largest relative error {error:.1e}"
-        else:
-            verdict = f"NOT CHECKED: this CPU cannot run code for {request.target}"
+
+def _jobs(request: Request) -> Iterator[Job]:
+    """With several backends each adds its name to the package's. With several targets each has a folder."""
+    backends = {backend.name: backend for backend in [*map(get_backend, request.backends)] or [get_backend()]}
+    targets = list(dict.fromkeys(request.targets)) or [default_target()]
+    chip = (request.cpu, request.features)
+    limits = (parse_bytes(request.max_ram, "--max-ram"), parse_bytes(request.max_flash, "--max-flash"))
+    if len(targets) > 1 and chip != (None, None):
+        raise UsageError("--cpu and --features describe one chip, so they go with one --target")
+    if "ndarray" not in backends and (request.targets or {*chip, *limits} != {None}):
+        raise UsageError("--target, --cpu, --features, --max-ram and --max-flash are for the backend ndarray")
+    for backend in backends.values():
+        name = request.package_name + f"_{backend.name}" * (len(backends) > 1)
+        if backend.name != "ndarray":
+            yield Job(backend, None, request.output / name)
+            continue
+        for target in targets:
+            folder = request.output / target if len(targets) > 1 else request.output
+            yield Job(backend, Deployment(target, *chip, *limits), folder / name)
+
+
+def run_stages(request: Request, jobs: list[Job], report: Report, *, only_changed: bool = False) -> None:
+    for backend, its_jobs in groupby(jobs, lambda job: job.backend):
+        with use_backend(backend):
+            source = _traced(request, backend, report)
+            for job in its_jobs:
+                origin = fingerprint(source, job.package.name, backend.name, job.deployment)
+                if only_changed and is_current(job.package, origin):
+                    report.say(f"{job.package} is up to date")
+                else:
+                    _write(job, source, origin, report)
+
+
+def build_one(job: Job, source: Source, scratch: Path, report: Report) -> tuple[Path, list[str]]:
+    """Build and check one package under an empty folder. Gives its path, and lines that describe it."""
+    backend = cpu_backend(job.backend)
+    assert job.deployment is not None
+    return build_native(source, backend, job.deployment, scratch, job.package.name, report)
+
+
+def _write(job: Job, source: Source, origin: str, report: Report) -> None:
+    folder, name = job.package.parent, job.package.name
+    with TemporaryDirectory(prefix="monotensor-") as scratch:
+        built, lines = build_one(job, source, Path(scratch), report)
         report.stage("Writing")
-        package = publish_package(built, request.output)
-
-    lines = [f"\nWrote {package} ({(package / library_file(name)).stat().st_size / 1e6:.2f} MB)"]
-    lines += [f"{name}.{signature_of(entry)}" for entry in plan.entries] + [verdict]
-    if listed_artifacts(request.output) is None:
-        lines.append(f"{request.output / PROJECT} is yours and was left alone; list {name} in it to install with pip")
-    report.say("\n  ".join(lines))
+        stamp(built, origin)
+        before = listed_artifacts(folder) or []
+        publish_package(built, folder)
+    listed = listed_artifacts(folder)
+    if listed is None and (job.package / "__init__.py").exists():
+        lines.append(f"{folder / PROJECT} is yours and was left alone; list {name} in it to install with pip")
+    elif listed is not None and (dropped := [each for each in before if each not in (*listed, name)]):
+        lines.append(f"a wheel is for one platform, so {folder / PROJECT} no longer lists {', '.join(dropped)}")
+    report.say("\n  ".join([f"\nWrote {job.package}", *lines]))
 
 
 def _traced(request: Request, backend: Backend, report: Report) -> Source:
     inputs, sizes = parse_inputs(request.inputs), parse_sizes(request.sizes)
     report.stage(f"Loading {request.model}")
+    random.seed(0)  # so that random weights do not depend on what was built before
     model = locate(request.model, inputs)
     if request.weights is not None:
         owner = getattr(model, "__self__", model)

@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
 from monotensor.artifacts.samples import sample_sizes
 from monotensor.codegen.source import EntryPoint, Source
-from monotensor.runtime.artifact import Artifact
 from monotensor.runtime.errors import BackendError, BoundsError
-from monotensor.runtime.session import Session
 from monotensor.runtime.signature import Array
 from monotensor.runtime.trees import leaves_like, put_together
 from monotensor.tensors.backend import Backend
@@ -23,9 +22,15 @@ _ROUNDING_MARGIN = 10  # times the error of a replay in float32, where a model i
 _ATTEMPTS = 3  # rounding may tip a comparison or a floor on one draw, but a fault shows on all
 
 
-def check_artifact(artifact: Artifact, source: Source, backend: Backend) -> float:
-    """Check the results and the new state of every variant that runs here. Gives the largest relative error."""
-    sessions = {variant: Session(artifact.program(variant)) for variant in artifact.variants}
+class Runner(Protocol):
+    """A session, which also has each entry point as an attribute."""
+
+    def get_state(self) -> dict[str, Array]: ...
+    def set_state(self, state: Mapping[str, Array]) -> None: ...
+
+
+def check_sessions(sessions: Mapping[str, Runner], source: Source, backend: Backend) -> float:
+    """Check the results and the new state of each session, named by its variant. Gives the largest relative error."""
     generator, state, worst = np.random.default_rng(0), dict(source.state), 0.0
     for entry, graph in source:
         for near in _SIZES:
@@ -70,7 +75,7 @@ class _Call:
         with np.errstate(over="ignore"):
             return [x.numpy().astype(node.dtype) for x, node in zip(results, self.graph.outputs, strict=True)]
 
-    def errors(self, session: Session) -> dict[str, float | None]:
+    def errors(self, session: Runner) -> dict[str, float | None]:
         """The relative error of each result and new state, or None for one that is wrong."""
         entry, supply = self.entry, iter(self.inputs)
         session.set_state(self.state)

@@ -84,8 +84,8 @@ def _threefry(k: Builder, key0: Value, key1: Value, a: Value, b: Value) -> Value
 _OR, _AND = _instruction("or"), _instruction("and")
 
 LOWERINGS: dict[str, Lowering] = {
-    **{name: _instruction(name) for name in ("subtract", "divide", "negative", "sqrt", "floor", "ceil", "trunc")},
-    **{name: _instruction(name) for name in ("round", "equal", "not_equal", "less", "less_equal")},
+    **{name: _instruction(name) for name in ("subtract", "divide", "negative", "sqrt")},
+    **{name: _instruction(name) for name in ("equal", "not_equal", "less", "less_equal")},
     **maths.FUNCTIONS,
     "add": _by_kind(floats=_instruction("add"), integers=_instruction("add"), bools=_OR),
     "multiply": _by_kind(floats=_instruction("multiply"), integers=_instruction("multiply"), bools=_AND),

@@ -2,11 +2,16 @@
 
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Literal, TypeAlias
 
 from monotensor.runtime.errors import BackendError
 from monotensor.tensors.dtypes import DType, int32, int64
 
 ALIGNMENT = 64  # of every buffer that a program lays out itself: a cache line, and the widest vector
+LARGEST_NARROW_SIZE = 2**29  # of a run-time size where indices have 32 bits: a few of them can be added up
+
+System: TypeAlias = Literal["linux", "windows", "macos", "wasm", "bare"]
+_SYSTEMS: dict[str, System] = {"linux": "linux", "windows": "windows", "apple": "macos", "wasm": "wasm"}
 
 
 @dataclass(frozen=True)
@@ -18,10 +23,14 @@ class Target:
     cpu: str
     features: str = ""
     needs: tuple[str, ...] = ()  # the CPU flags without which its code must not run
-    vector_bytes: int = 16
+    tune: str = ""  # a CPU to order the instructions for, without using any that `cpu` lacks
+    vector_bytes: int = 16  # 1 if there are no vectors
     vector_registers: int = 16
     has_fma: bool = False
     has_scale: bool = False  # an instruction for x * 2**n
+    has_rounding: bool = True  # instructions for floor, ceil, trunc and round
+    flushes: bool = True  # whether subnormals count as zero while a program runs
+    compact: bool = False  # whether small code and a small stack matter more than the last of the speed
     quick_float64: bool = True  # whether float32's maths functions may take their hardest steps in float64
     is_gpu: bool = False  # its driver decides whether `fma` rounds once, and its division may be 2.5 ulp off
     index_bits: int = 64
@@ -33,6 +42,19 @@ class Target:
     @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
+
+    @property
+    def system(self) -> System:
+        return next((system for word, system in _SYSTEMS.items() if word in self.triple), "bare")
+
+    @property
+    def hosted(self) -> bool:
+        """Whether there is an operating system, and so threads, shared libraries and Python."""
+        return self.system not in ("wasm", "bare")
+
+    def fuses(self, dtype: DType) -> bool:
+        """Whether `fma` is an instruction for these floats."""
+        return self.has_fma and (dtype.itemsize < 8 or self.quick_float64)
 
     def lanes(self, dtype: DType) -> int:
         return max(self.vector_bytes // dtype.itemsize, 1)
@@ -59,8 +81,53 @@ AVX512 = Target(
     has_scale=True,
 )
 
+AARCH64 = Target("aarch64-neon", "aarch64-unknown-linux-gnu", "generic", "+neon", vector_registers=32, has_fma=True)
+ARMV7 = Target(
+    "armv7-neon",
+    "armv7-unknown-linux-gnueabihf",
+    "generic",
+    "+vfp3,+neon",
+    needs=("neon",),
+    has_rounding=False,
+    index_bits=32,
+)
+RISCV64 = Target(
+    "riscv64-gc",
+    "riscv64-unknown-linux-gnu",
+    "generic-rv64",
+    "+m,+a,+f,+d,+c",
+    vector_bytes=1,
+    vector_registers=32,
+    has_fma=True,
+    flushes=False,
+)
+WASM32 = Target("wasm32-simd", "wasm32-unknown-unknown", "generic", "+simd128", flushes=False, index_bits=32)
+CORTEX_M4 = Target(
+    "cortex-m4",
+    "thumbv7em-unknown-none-eabihf",
+    "cortex-m4",
+    vector_bytes=1,
+    vector_registers=32,
+    has_fma=True,
+    has_rounding=False,
+    compact=True,
+    quick_float64=False,
+    index_bits=32,
+)
+
+_X86 = (AVX512, AVX2, SSE)
 # A name stands for one or more instruction sets, best first.
-_NAMED = {"x86_64-linux": (AVX512, AVX2, SSE)} | {target.name: (target,) for target in (AVX512, AVX2, SSE)}
+NAMED: dict[str, tuple[Target, ...]] = {
+    "x86_64-linux": _X86,
+    **{target.name: (target,) for target in _X86},
+    "aarch64-linux": (AARCH64,),
+    "armv7-linux": (ARMV7,),
+    "riscv64-linux": (RISCV64,),
+    "x86_64-windows": tuple(replace(target, triple="x86_64-pc-windows-msvc") for target in _X86),
+    "aarch64-macos": (replace(AARCH64, triple="arm64-apple-macosx11.0.0", cpu="apple-m1"),),
+    "wasm32": (WASM32,),
+    "cortex-m4": (CORTEX_M4,),
+}
 
 
 @cache
@@ -80,14 +147,21 @@ def variants(name: str) -> tuple[Target, ...]:
     """The instruction sets that a target's name stands for, best first."""
     if name == "native":
         return (host_target(),)
-    if name not in _NAMED:
-        raise BackendError(f"there is no target called {name!r}; choose from native, {', '.join(_NAMED)}")
-    return _NAMED[name]
+    if name not in NAMED:
+        raise BackendError(f"there is no target called {name!r}; choose from native, {', '.join(NAMED)}")
+    return NAMED[name]
+
+
+def platform_of(target: Target) -> str:
+    """The name of the target that runs on every CPU of the same family, under the same system."""
+    family = target.triple.partition("-")[0].replace("arm64", "aarch64").removesuffix("l")
+    return f"{family}-{target.system}" if target.hosted else "wasm32" if target.system == "wasm" else "cortex-m4"
 
 
 def runs_here(target: Target) -> bool:
     host = host_target()
-    return target is host or (host.is_x86 and "linux" in host.triple and set(target.needs) <= set(host.needs))
+    present = {*host.needs, *[feature[1:] for feature in host.features.split(",") if feature.startswith("+")]}
+    return platform_of(target) == platform_of(host) and set(target.needs) <= present
 
 
 def best_here(name: str) -> Target:

@@ -15,30 +15,33 @@ from .program import Program
 from .threads import check_threads, default_threads
 
 MANIFEST = "manifest.json"
+LEDGER = "ledger"  # the manifest's count of bytes, which is known only after the digest has gone into the library
 
-# The symbols that a library exports for this loader. With the dot, none can clash with a C function.
-PREFIX = "monotensor."
-WEIGHTS = PREFIX + "weights"
-DIGEST = PREFIX + "digest"  # of the manifest, as text
-CHOSEN = PREFIX + "chosen"  # int32: the number of the best variant that this CPU runs, or -1
+# The symbols that a library exports besides its C functions.
+WEIGHTS = "weights"
+DIGEST = "digest"  # of the manifest, as text
+CHOSEN = "chosen"  # int32: the number of the best variant that this CPU runs, or -1
+ON_LOAD = "on_load"  # sets it
 
-_ELF = struct.Struct("<4s36xQ10xHH2x")  # the magic, and the offset, entry size and length of the section table
+# By an ELF file's magic and class: the offset, entry size and length of its section table.
+_ELF = {b"\x7fELF\1": "<32xI10xHH", b"\x7fELF\2": "<40xQ10xHH"}
 _REBUILD = "copy or build the artifact again"
 
 
-def variant_prefix(variant: str) -> str:
-    return f"{PREFIX}{variant}."
+def library_symbol(name: str, symbol: str) -> str:
+    """With the dots it cannot clash with a C function, and with the name not with another static library's."""
+    return f"monotensor.{name}.{symbol}"
 
 
-def library_file(name: str) -> str:
-    return f"lib{name}.so"
+def variant_prefix(name: str, variant: str) -> str:
+    return library_symbol(name, f"{variant}.")
 
 
 def digest(manifest: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(manifest).encode()).hexdigest()
+    return hashlib.sha256(json.dumps(manifest | {LEDGER: None}).encode()).hexdigest()
 
 
-def _read_manifest(path: Path) -> Any:
+def read_manifest(path: Path) -> Any:
     try:
         manifest = json.loads(path.read_bytes())
         newer = manifest["format"] > abi.FORMAT_VERSION
@@ -49,27 +52,37 @@ def _read_manifest(path: Path) -> Any:
     return manifest
 
 
-def _open_library(path: Path) -> ctypes.CDLL:
+def _is_whole(path: Path) -> bool:
+    """Linux would map a short file, and crash on reading past its end. The section table comes last."""
+    with path.open("rb") as file:
+        head = file.read(64).ljust(64, b"\0")
+    if head[:5] not in _ELF:
+        return False
+    table, entry, entries = struct.unpack_from(_ELF[head[:5]], head)
+    return bool(path.stat().st_size >= table + entry * entries)
+
+
+def _open_library(path: Path, platform: object) -> ctypes.CDLL:
     try:
-        with path.open("rb") as file:
-            magic, table, entry, entries = _ELF.unpack(file.read(_ELF.size).ljust(_ELF.size, b"\0"))
-        # The section table comes last. The system would map a short file, and crash on reading past its end.
-        if magic != b"\x7fELF" or path.stat().st_size < table + entry * entries:
+        if path.suffix == ".so" and not _is_whole(path):
             raise FormatError(f"{path} is truncated or damaged; {_REBUILD}")
         return ctypes.CDLL(str(path.absolute()))
     except OSError as error:
-        raise FormatError(f"{path} cannot be loaded ({error}); it must be whole, and on x86-64 Linux") from None
+        raise FormatError(f"{path} cannot be loaded ({error}); it must be whole, and on {platform}") from None
 
 
 class Artifact:
     """The files in a package's folder, checked against each other. `variants` are those that this CPU runs."""
 
     def __init__(self, folder: Path, name: str) -> None:
-        self._name, self._manifest = name, _read_manifest(folder / MANIFEST)
-        self._library = _open_library(folder / library_file(name))
+        self._name, self._manifest = name, read_manifest(folder / MANIFEST)
+        # The manifest has not been checked yet, so it may say which of the package's libraries to load, but no more.
+        files = (f"lib{name}.so", f"lib{name}.dylib", f"{name}.dll")
+        self._file = next((file for file in files if file == self._manifest.get("library")), files[0])
+        self._library = _open_library(folder / self._file, self._manifest.get("platform"))
         if ctypes.string_at(self._address(DIGEST)).decode(errors="replace") != digest(self._manifest):
             raise FormatError(
-                f"{folder / MANIFEST} is damaged, or belongs to another build of {library_file(name)}; {_REBUILD}. "
+                f"{folder / MANIFEST} is damaged, or belongs to another build of {self._file}; {_REBUILD}. "
                 "If this process has loaded an earlier build from the same path, restart it"
             )
         chosen = ctypes.c_int32.from_address(self._address(CHOSEN)).value
@@ -77,18 +90,18 @@ class Artifact:
 
     def _address(self, symbol: str) -> int:
         try:
-            return ctypes.addressof(ctypes.c_char.in_dll(self._library, symbol))
+            return ctypes.addressof(ctypes.c_char.in_dll(self._library, library_symbol(self._name, symbol)))
         except ValueError:
-            raise FormatError(f"{library_file(self._name)} is not this artifact's library; {_REBUILD}") from None
+            raise FormatError(f"{self._file} is not this artifact's library; {_REBUILD}") from None
 
     def program(self, variant: str | None = None) -> Program:
         """The program for one instruction set, by default the best."""
         if not self.variants:
             raise BackendError(self._manifest["unsupported"])
-        prefix = variant_prefix(variant or self.variants[0])
+        prefix = f"{variant or self.variants[0]}."
         mapped = (ctypes.c_uint8 * self._manifest["weight_bytes"]).from_address(self._address(WEIGHTS))
         weights = np.frombuffer(memoryview(mapped).toreadonly(), np.uint8)
-        pool = self._address(PREFIX + abi.POOL_RUN)
+        pool = self._address(abi.POOL_RUN)
         return Program(self._manifest, lambda symbol: self._address(prefix + symbol), weights, pool, default_threads())
 
 

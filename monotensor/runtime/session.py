@@ -6,13 +6,11 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NoReturn, Self, TypeAlias
 
-import numpy as np
-
 from . import abi, status
 from .errors import BackendError, BoundsError, DTypeError, ShapeError
 from .memory import allocate
 from .program import Lane, Program
-from .signature import Array, as_array, bind_arguments, bind_sizes, check_output
+from .signature import Array, as_array, bind_arguments, bind_sizes, check_output, state_views
 from .trees import LEAF, Named, leaves_like, put_together
 
 # Given a call's inputs, gives them as arrays where it can, and the way to make results of the same sort, if any.
@@ -187,12 +185,7 @@ class Session:
             lane.program.reset(self._lanes.state)
 
     def _views(self) -> dict[str, Array]:
-        return {
-            info["name"]: np.ndarray(
-                [int(size) for size in info["shape"]], info["dtype"], self._lanes.state, info["offset"]
-            )
-            for info in self._lanes.open().manifest["state"]
-        }
+        return state_views(self._lanes.open().manifest, self._lanes.state)
 
     def get_state(self) -> dict[str, Array]:
         """A copy of every `State` that the program writes, keyed as the module is."""

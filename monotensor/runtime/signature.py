@@ -45,6 +45,13 @@ class Manifest(TypedDict):
     initial_bytes: int
 
 
+def state_views(manifest: Manifest, state: NDArray[np.uint8]) -> dict[str, Array]:
+    return {
+        info["name"]: np.ndarray([int(size) for size in info["shape"]], info["dtype"], state, info["offset"])
+        for info in manifest["state"]
+    }
+
+
 def bind_arguments(signature: Signature, args: Sequence[Any], named: dict[str, Any]) -> list[Any]:
     """The leaves of the arguments, in the order of the inputs."""
     parameters = signature["parameters"]

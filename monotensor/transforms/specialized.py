@@ -133,14 +133,27 @@ class Specialized(Session):
         functions = {entry.name: as_njit(self._lanes.open(), number, self._lanes.state) for number, entry in entries}
         return next(iter(functions.values())) if len(functions) == 1 else SimpleNamespace(**functions)
 
-    def save(self, folder: str | os.PathLike[str], name: str = "model", target: str | None = None) -> Path:
+    def save(
+        self,
+        folder: str | os.PathLike[str],
+        name: str = "model",
+        target: str | None = None,
+        *,
+        cpu: str | None = None,
+        features: str | None = None,
+        max_ram: int | None = None,
+        max_flash: int | None = None,
+    ) -> Path:
         """Write a package that runs without monotensor, and give its folder.
 
-        Unless a target is named here or was named to `specialize`, it runs on any CPU of this platform.
+        Unless a target is named here or was named to `specialize`, it runs on any CPU of this platform. `cpu` and
+        `features` name one chip of the target. Nothing is written if it needs more bytes than `max_ram` or `max_flash`.
         """
         from monotensor.artifacts import write_artifact
+        from monotensor.artifacts.deployment import Deployment, default_target
 
-        return write_artifact(self._plan, Path(folder), name, target or self._target_name)
+        deployment = Deployment(target or self._target_name or default_target(), cpu, features, max_ram, max_flash)
+        return write_artifact(self._plan, Path(folder), name, deployment, self._backend)
 
     def close(self) -> None:
         super().close()

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 import monotensor as mt
 from monotensor import cli
-from monotensor.cli import build
+from monotensor.cli import native
 from tests.artifacts.programs import imported, run
 
 MODELS = """\
@@ -61,7 +61,9 @@ def command(tmp_path, monkeypatch):
     (tmp_path / "unparsed.py").write_text("def (")
 
     def invoke(line, status=0):
-        result = CliRunner().invoke(cli.app, ["specialize", "--target", "x86_64-sse", *line.split()])
+        result = CliRunner().invoke(
+            cli.app, ["specialize", *["--target=x86_64-sse"] * ("--target" not in line), *line.split()]
+        )
         assert result.exit_code == status and isinstance(result.exception, SystemExit | None), result.output
         return result.output
 
@@ -108,14 +110,14 @@ def test_several_stateful_entry_points_beside_a_users_project(command, tmp_path)
 
 
 def test_a_wrong_program_is_never_written(command, tmp_path, monkeypatch):
-    def spoil(graph, backend):
-        graph = optimise(graph, backend)
+    def spoil(*arguments):
+        graph = optimise(*arguments)
         weight = max((node for node in graph.nodes if node.data is not None), key=lambda node: node.data.size)
         object.__setattr__(weight, "data", weight.data * np.float32(1.01))
         return graph
 
-    optimise = build.optimise
-    monkeypatch.setattr(build, "optimise", spoil)
+    optimise = native.optimise
+    monkeypatch.setattr(native, "optimise", spoil)
     assert "disagrees with the float64 oracle" in command("zoo:Net --random-weights", 1)
     assert not (tmp_path / "build").exists()
 

@@ -7,10 +7,10 @@ from monotensor.codegen.loops.ir import Procedure
 from monotensor.codegen.manifest import all_guards
 from monotensor.codegen.memory import byte_size
 from monotensor.codegen.plan import EntryPlan
-from monotensor.codegen.target import Target
+from monotensor.codegen.target import LARGEST_NARROW_SIZE, Target
 from monotensor.runtime import status
-from monotensor.tensors.dtypes import float64
-from monotensor.tensors.symbolic import Size
+from monotensor.tensors.dtypes import float32, float64, int64
+from monotensor.tensors.symbolic import Size, at_most, key, product
 
 
 def schedule_sizes(wanted: Sequence[Size], target: Target) -> Procedure:
@@ -25,10 +25,18 @@ def schedule_sizes(wanted: Sequence[Size], target: Target) -> Procedure:
 def schedule_guards(plan: EntryPlan, target: Target) -> Procedure:
     k = Builder(target)
     total = plan.workspace_bytes + sum(map(byte_size, plan.outputs))
-    with k.when(k.size(total, float64) >= 2.0 ** (target.index_bits - 2)):
-        k.fail(status.TOO_LARGE)
+    if target.index_bits == 64:
+        limits = [(total, 2**62)]
+    else:  # here even a tensor that is never stored can have more elements than a loop can count
+        counts = {key(count): count for x in plan.launches for count in (product(node.shape) for node in x.fused)}
+        limits = [(size, 2 * LARGEST_NARROW_SIZE) for size in (total, *counts.values())]
+        limits += [(size, LARGEST_NARROW_SIZE) for size in plan.entry.sizes]
+    for size, limit in limits:
+        if not at_most(size, limit - 1):
+            with k.when(k.size(size, float64 if target.quick_float64 else float32) >= float(limit)):
+                k.fail(status.TOO_LARGE)
     for number, guard in reversed(list(enumerate(all_guards(plan.entry)))):  # so that the first broken one is reported
-        left, right = k.size(guard.condition.left), k.size(guard.condition.right)
+        left, right = k.size(guard.condition.left, int64), k.size(guard.condition.right, int64)
         with k.when(left.differs(right) if guard.condition.relation == "==" else left > right):
             k.fail(status.FIRST_GUARD + number)
     return k.finish()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -12,8 +13,8 @@ from typing import TypeAlias
 
 from monotensor.codegen.loops import ir
 from monotensor.codegen.loops.ir import Buffer, Operation, Register
-from monotensor.codegen.target import Target
-from monotensor.tensors.dtypes import DType, Float, bool_, int32, kind_of, uint64, unsigned_like
+from monotensor.codegen.target import LARGEST_NARROW_SIZE, Target
+from monotensor.tensors.dtypes import DType, Float, bool_, int32, int64, kind_of, uint64, unsigned_like
 from monotensor.tensors.symbolic import Dim, Extreme, Floor, Polynomial, Size, Symbolic, Term, Variable, at_most, bounds
 
 
@@ -80,6 +81,20 @@ class Cell:
         self._k.store(self._buffer, 0, self._k.splat(value, self._lanes))
 
 
+def _reach(size: Size) -> int:
+    """A bound on the magnitude of a size, where indices have 32 bits."""
+    match size:
+        case Polynomial(terms):
+            return sum(abs(coefficient) * math.prod(map(_reach, atoms)) for atoms, coefficient in terms)
+        case Floor(left, right):
+            return _reach(left) // max(bounds(right)[0], 1) + 1
+        case Extreme(which, left, right):
+            return (min if which == "min" and size.low >= 0 else max)(_reach(left), _reach(right))
+        case Variable():
+            return min(size.high, LARGEST_NARROW_SIZE * (1 if isinstance(size, Dim) else 2))
+    return abs(int(size))
+
+
 class Builder:
     """Builds one procedure. Offsets and counts are symbolic sizes, whose variables are loop counters and `Dim`s."""
 
@@ -144,7 +159,7 @@ class Builder:
 
     def mul_add(self, a: Value, b: Number, c: Number) -> Value:
         """`a * b + c`, rounded once where the target can."""
-        if (self.target.has_fma or self.target.is_gpu) and kind_of(a.dtype) is Float:
+        if (self.target.fuses(a.dtype) or self.target.is_gpu) and kind_of(a.dtype) is Float:
             return self.compute("fma", a, b, c)
         return a * b + c
 
@@ -193,8 +208,15 @@ class Builder:
             known = self._known[size.key, dtype] = self._evaluate(size, dtype)
         return known
 
+    def _needs_64_bits(self, size: Floor | Extreme, dtype: DType) -> bool:
+        """Sums and products may wrap on their way to a result that fits, but what is divided or compared may not."""
+        narrow = dtype == self.target.index_dtype == int32 and not self.target.is_gpu
+        return narrow and max(_reach(size.left), _reach(size.right)) >= 2**31
+
     def _evaluate(self, size: Symbolic, dtype: DType) -> Value:
         match size:
+            case Floor() | Extreme() if self._needs_64_bits(size, dtype):
+                return self.size(size, int64).convert(dtype)
             case Polynomial(terms):
                 return reduce(Value.__add__, [self._term(term, dtype) for term in sorted(terms, key=self._age)])
             case Extreme(which, left, right):

@@ -58,7 +58,7 @@ class Reader:
 
     def widest(self, along: Axis, vectors: int = 4) -> int:
         """The lanes of a strip along an axis: several vectors to hide latency, but few enough to stay contiguous."""
-        lanes = self.lanes * (1 if self.cost > _HEAVY else vectors)
+        lanes = self.lanes * (1 if self.cost > _HEAVY or self.k.target.compact else vectors)
         for divisor in divisors([self.kernel.store, *offsets(self.kernel.value)], along):
             if isinstance(divisor, int) and divisor % 4 == 0:
                 lanes = math.gcd(lanes, divisor)

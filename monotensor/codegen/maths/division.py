@@ -5,15 +5,17 @@ from functools import partial
 
 from monotensor.codegen.loops.builder import Builder, Cell, Value
 from monotensor.codegen.maths.floats import bits, exact_product, format_of, redo_lanes, times_sign
+from monotensor.codegen.maths.rounding import floor, trunc
 from monotensor.tensors.dtypes import int64, unsigned_like
 
 
-def _long_division(k: Builder, a: Value, b: Value, lifted_b: Value) -> tuple[Value]:
-    """fmod(a, b) on the scale of `lifted_b`, for finite a >= b > 0, by dividing the mantissas as integers."""
+def _long_division(k: Builder, a: Value, lift: Value, lifted_b: Value) -> tuple[Value]:
+    """fmod(a, b) * lift, for finite a >= b > 0, by dividing the mantissas as integers. Only b may be subnormal."""
     layout, word = format_of(a), unsigned_like(int64)
     one, step = 1 << layout.fraction_bits, 63 - layout.fraction_bits
-    dividend, divisor = (((bits(x) & one - 1) | one).convert(word) for x in (a, b))
-    gap = ((bits(a) >> layout.fraction_bits) - (bits(b) >> layout.fraction_bits)).convert(word)
+    dividend, divisor = (((bits(x) & one - 1) | one).convert(word) for x in (a, lifted_b))
+    of_a, of_lift, of_b = (bits(x) >> layout.fraction_bits for x in (a, lift, lifted_b))
+    gap = (of_a + of_lift - layout.bias - of_b).convert(word)
     rest = Cell(k.compute("modulo", dividend << k.compute("modulo", gap, step), divisor))
     with k.loop(k.bind(k.compute("quotient", gap, step), 2 * layout.bias)):
         rest.value = k.compute("modulo", rest.value << step, divisor)
@@ -26,7 +28,7 @@ def _fmod(k: Builder, a: Value, b: Value) -> tuple[Value, Value]:
     headroom = 2 * layout.fraction_bits + 2
     lift = k.select(abs(b) < 2.0 ** (headroom - layout.bias), 2.0**headroom, k.constant(1, a.dtype))
     dividend, divisor = abs(a) * lift, abs(b) * lift
-    quotient = k.compute("trunc", dividend / divisor)  # right, or one too many
+    quotient = trunc(k, dividend / divisor)  # right, or one too many
     product, product_low = exact_product(k, quotient, divisor)
     rest = dividend - product - product_low
     rest = k.select(dividend < divisor, dividend, k.select(rest < 0, rest + divisor, rest))
@@ -36,7 +38,7 @@ def _fmod(k: Builder, a: Value, b: Value) -> tuple[Value, Value]:
 
     beyond = (quotient >= 2.0 ** (layout.fraction_bits - unsure_bits)) | (dividend >= 2.0 ** (layout.bias - 1))
     rare = beyond & (dividend >= divisor) & (divisor > 0) & (abs(a) < math.inf)
-    (rest,) = redo_lanes(k, rare, (rest,), partial(_long_division, k), abs(a), abs(b), divisor)
+    (rest,) = redo_lanes(k, rare, (rest,), partial(_long_division, k), abs(a), lift, divisor)
     return times_sign(rest, a), lift
 
 
@@ -54,6 +56,6 @@ def floor_divide(k: Builder, a: Value, b: Value) -> Value:
     rest, lift = _fmod(k, a, b)
     nearly = (a * lift - rest) / (b * lift)  # an integer but for rounding
     nearly = k.select(_opposes(rest, b), nearly - 1, nearly)
-    whole = k.compute("floor", nearly)
+    whole = floor(k, nearly)
     whole = k.select(nearly - whole > 0.5, whole + 1, whole)
     return k.select(b.equals(0), a / b, times_sign(times_sign(abs(whole), a), b))

@@ -82,7 +82,7 @@ def exact_sum(large: Number, small: Value) -> tuple[Value, Value]:
 def exact_product(k: Builder, a: Value, b: Value) -> tuple[Value, Value]:
     """The rounded product and its error. Without FMA, each factor is cut in halves whose products are exact."""
     product = a * b
-    if k.target.has_fma:
+    if k.target.fuses(a.dtype):
         return product, k.mul_add(a, b, -product)
     unit = 1 << format_of(a).fraction_bits // 2 + 1
     a_high, b_high = (((bits(x) + unit // 2) & -unit).bitcast(x.dtype) for x in (a, b))

@@ -11,7 +11,16 @@ _LARGE = 2.0**28  # from here on x**2 + 1 and x**2 - 1 round to x**2
 
 
 def exponent_and_offset(k: Builder, x: Value) -> tuple[Value, Value]:
-    """e and f, where 1 + f lies between sqrt(1/2) and sqrt(2), for positive normal x."""
+    """e and f, where 1 + f lies between sqrt(1/2) and sqrt(2), for positive finite x."""
+    layout = format_of(x)
+    if k.target.flushes:
+        return _split(k, x)
+    subnormal = x < 2.0 ** (1 - layout.bias)
+    exponent, f = _split(k, k.select(subnormal, x * 2.0**layout.fraction_bits, x))
+    return k.select(subnormal, exponent - layout.fraction_bits, exponent), f
+
+
+def _split(k: Builder, x: Value) -> tuple[Value, Value]:
     layout = format_of(x)
     one, lowest, rounder = (bits(k.constant(number, x.dtype)) for number in (1, math.sqrt(0.5), layout.rounder))
     moved = bits(x) + (one - lowest)  # carries into the exponent from sqrt(2) on

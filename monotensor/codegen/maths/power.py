@@ -8,6 +8,7 @@ from monotensor.codegen.maths.coefficients import ATANH_REST, EXPM1
 from monotensor.codegen.maths.exponential import Octaves, clamped, exp_limits, ln2_parts
 from monotensor.codegen.maths.floats import by_dtype, exact_product, exact_sum, parts, polynomial, times_sign
 from monotensor.codegen.maths.logarithm import exponent_and_offset, with_log_edges
+from monotensor.codegen.maths.rounding import trunc
 from monotensor.tensors.dtypes import float32, float64
 
 
@@ -70,8 +71,8 @@ def _magnitude(k: Builder, base: Value, exponent: Value) -> Value:
 def pow(k: Builder, base: Value, exponent: Value) -> Value:
     """With C99's special cases."""
     size = k.select(abs(base).equals(1) | exponent.equals(0), 1, _magnitude(k, abs(base), exponent))
-    whole = k.compute("trunc", exponent)
+    whole = trunc(k, exponent)
     fractional, half = whole.differs(exponent), whole * 0.5
-    odd = ~fractional & k.compute("trunc", half).differs(half)
+    odd = ~fractional & trunc(k, half).differs(half)
     not_real = fractional & (base < 0) & (base > -math.inf)
     return k.select(not_real, math.nan, k.select(odd, times_sign(size, base), size))

@@ -19,7 +19,7 @@ def reduce_angle(k: Builder, angle: Value) -> tuple[Value, Value]:
     rounded = k.mul_add(angle, 2 / math.pi, rounder)
     # Each product of n with a part of pi/2 must be exact: through FMA, or because both are short.
     widths: tuple[int, ...]
-    if k.target.has_fma:
+    if k.target.fuses(angle.dtype):
         dtype, limit, widths = angle.dtype, by_dtype(angle, (2.0**17, 2.0**40)), by_dtype(angle, ((24,) * 3, (53,) * 3))
     elif angle.dtype == float32 and not k.target.quick_float64:
         dtype, limit, widths = float32, 2.0**12, (12, 12, 12, 24)

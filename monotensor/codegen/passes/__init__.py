@@ -1,8 +1,10 @@
-"""The graph passes, in order. Their result is the same for every CPU target."""
+"""The graph passes, in order. Their result is the same for every CPU target but a microcontroller."""
+
+from functools import partial
 
 from monotensor.codegen.passes.convolutions import fold_scales, lower_convolutions, share_padding
 from monotensor.codegen.passes.folding import fold_constants
-from monotensor.codegen.passes.products import merge_siblings, pack_weights
+from monotensor.codegen.passes.products import merge_siblings, pack_weights, unpad_weights
 from monotensor.codegen.passes.simplify import simplify
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.graph import Graph
@@ -10,8 +12,13 @@ from monotensor.tensors.graph import Graph
 PASSES = (simplify, fold_constants, fold_scales, lower_convolutions, share_padding, merge_siblings, pack_weights)
 
 
-def optimise(graph: Graph, evaluator: Backend) -> Graph:
-    """An equivalent graph of the operations that have kernels. `evaluator` computes whatever is constant."""
+def optimise(graph: Graph, evaluator: Backend, compact: bool = False) -> Graph:
+    """An equivalent graph of the operations that have kernels. `evaluator` computes whatever is constant.
+
+    In a `compact` one the weights take no more room than they came with.
+    """
     for step in PASSES:
-        graph = step(graph, evaluator)
-    return graph
+        graph = (partial(lower_convolutions, tiled=False) if compact and step is lower_convolutions else step)(
+            graph, evaluator
+        )
+    return unpad_weights(graph, evaluator) if compact else graph

@@ -10,7 +10,7 @@ from monotensor.codegen.passes.folding import folding
 from monotensor.codegen.passes.rewrite import Plan, Rewriter, rewrite, with_bodies
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.functions.shapes import concat
-from monotensor.tensors.graph import CONSTANT, Graph, Node
+from monotensor.tensors.graph import CONSTANT, Graph, Node, evaluate
 from monotensor.tensors.ops import View
 from monotensor.tensors.symbolic import Size, at_most, product, same
 from monotensor.tensors.tensor import AnyTensor
@@ -72,6 +72,18 @@ def merge_siblings(graph: Graph, evaluator: Backend) -> Graph:
 def pack_weights(graph: Graph, evaluator: Backend) -> Graph:
     """a @ b  ->  a @ unpack(pack(b)). Where `b` is a weight, folding does the packing."""
     return rewrite(graph, evaluator, folding(graph), _pack)
+
+
+def unpad_weights(graph: Graph, evaluator: Backend) -> Graph:
+    """unpack(w)  ->  the plain matrix, for a weight whose last panel is not full. It trades speed for room."""
+
+    def plain(t: Rewriter, node: Node) -> AnyTensor | None:
+        packed = node.operands[0].data if node.op is UNPACK else None
+        if packed is None or same(packed.size, product(node.shape)):
+            return None
+        return t.from_numpy(evaluator.to_numpy(evaluate(node, evaluator, evaluator.from_numpy(packed))).copy())
+
+    return rewrite(graph, evaluator, plain)
 
 
 def _pack(t: Rewriter, node: Node) -> AnyTensor | None:

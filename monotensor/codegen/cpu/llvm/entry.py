@@ -36,7 +36,7 @@ class _Kernel:
 
 
 def render_program(plan: Plan, target: Target, prefix: str = "", *, timed: bool = False) -> str:
-    """LLVM IR that exports `run`, `measure` and `call` for each entry point."""
+    """LLVM IR that exports `run` and `measure` for each entry point, and `call` if the target can have Python."""
     module = Module(target)
     kernels: dict[str, _Kernel] = {}
     for launch in (launch for entry in plan.entries for launch in entry.launches):
@@ -50,7 +50,8 @@ def render_program(plan: Plan, target: Target, prefix: str = "", *, timed: bool 
         run, measure, call = (symbol(prefix, role, number) for role in ("run", "measure", "call"))
         _render_measure(module, measure, entry)
         _Run(module, run, entry, kernels, times)
-        render_builtin(module, call, measure, run, entry)
+        if target.hosted:
+            render_builtin(module, call, measure, run, entry)
     return str(module)
 
 
@@ -139,7 +140,8 @@ class _Run:
         with float_mode(f):
             self.block(plan.steps)
             f.begin(self.end)
-        release_pool(f, self.ticket)
+        if module.target.hosted:
+            release_pool(f, self.ticket)
         f.ret(f.load("i32", self.status))
 
     def address(self, place: Place, value: Callable[[Size], Operand]) -> Operand:
@@ -188,12 +190,13 @@ class _Run:
         procedure, addresses = kernel.scheduled.procedure, [self.address(place, value) for place in launch.buffers]
         words = [*addresses, *[self.numbers.given[size] for size, _ in procedure.sizes]]
         task, tasks = Operand("ptr", f"@{kernel.name}"), value(procedure.tasks)
-        inlined = self.loops > 0 and at_most(kernel.scheduled.cycles, _CYCLES_PER_THREAD)
+        short = at_most(kernel.scheduled.cycles, _CYCLES_PER_THREAD)
+        inlined = self.loops > 0 and short and not f.module.target.compact
         for number, word in enumerate(() if inlined else words):
             f.store(word, self.arguments, number)
         if inlined:  # a short step of a loop would notice the call
             result = f.call("i32", f"{kernel.name}.body", *words, f.number(0), tasks)
-        elif bounds(kernel.threads)[1] > 1:
+        elif bounds(kernel.threads)[1] > 1 and f.module.target.hosted:
             result = f.call("i32", "launch", self.pool, self.ticket, task, self.arguments, tasks, value(kernel.threads))
         else:
             result = f.call("i32", task, self.arguments, f.number(0), tasks)

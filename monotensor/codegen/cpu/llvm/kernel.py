@@ -67,13 +67,14 @@ class _Renderer:
         self.values: dict[Register | Buffer, Operand] = dict(
             zip([*procedure.buffers, *words], f.arguments, strict=True)
         )
+        align = 8 if module.target.vector_bytes == 1 else ALIGNMENT if module.target.is_x86 else 16
         for buffer in procedure.locals:
             stored = ELEMENTS[buffer.dtype].storage
             if buffer.contents is None:
-                self.values[buffer] = f.stack(_type(stored), buffer.length or 0, ALIGNMENT)
+                self.values[buffer] = f.stack(_type(stored), buffer.length or 0, align)
             else:
                 table = f"[{buffer.length} x {_type(stored)}] [{_elements(buffer.contents, stored)}]"
-                self.values[buffer] = module.data(f"{name}.{buffer}", f"private constant {table}")
+                self.values[buffer] = module.data(f"{name}.{buffer}", f"private constant {table}", align)
         self.status = f.array([f.number(0, "i32")])
         self.block(procedure.body)
         f.ret(f.load("i32", self.status))

@@ -1,4 +1,4 @@
-"""The native thread pool, on POSIX threads.
+"""The native thread pool, on the system's threads.
 
     int32 pool_run(word* ticket, int32 (*kernel)(void*, word, word), void* arguments, word tasks, word threads)
 
@@ -13,6 +13,7 @@ id, so after a fork it reads as free, and the workers, which are gone, are start
 """
 
 from monotensor.codegen.cpu.llvm.float_mode import float_mode
+from monotensor.codegen.cpu.llvm.system import ask, start_thread
 from monotensor.codegen.cpu.llvm.writer import NULL, Function, Module, Operand
 from monotensor.runtime.abi import POOL_RUN
 from monotensor.runtime.threads import MOST_THREADS
@@ -57,13 +58,15 @@ class _Memory:
         pair = self.f.let(f"{{{self.word}, i1}}", f"cmpxchg {self.at(field, share)}, {old}, {new} seq_cst seq_cst")
         return self.f.let("i1", f"extractvalue {pair}, 1")
 
-    def posix(self, name: str, *fields: int | None) -> None:
-        self.f.call("i32", name, *[NULL if field is None else self.at(field) for field in fields])
+    def ask(self, service: str, *fields: int) -> None:
+        ask(self.f, service, *map(self.at, fields))
 
 
 def _pause(f: Function) -> None:
     if f.module.target.is_x86:
         f.call("void", "llvm.x86.sse2.pause")
+    elif f.module.target.triple.startswith(("aarch64", "arm64")):  # `yield` takes no time there, and a barrier does
+        f.call("void", "llvm.aarch64.isb", f.number(15, "i32"))
 
 
 def render_pool(module: Module, prefix: str = "") -> None:
@@ -94,7 +97,8 @@ def _drain(pool: _Memory) -> None:
             with f.when(pool.swap(_REMAINING, left, left - 1, share)):
                 per_share, tasks = pool.get(_PER_SHARE), pool.get(_TASKS)
                 chunk, chunks = (share + 1) * per_share - left, pool.get(_SHARES) * per_share
-                first, stop = tasks * chunk // chunks, tasks * (chunk + 1) // chunks
+                # tasks * n // chunks, without a product that would overflow 32 bits
+                first, stop = (tasks // chunks * n + tasks % chunks * n // chunks for n in (chunk, chunk + 1))
                 status = f.call("i32", pool.pointer(_KERNEL), pool.pointer(_ARGUMENTS), first, stop)
                 with f.when(status.differs(0)):
                     pool.update("or", _STATUS, f.cast("zext", status, pool.word))
@@ -116,16 +120,16 @@ def _worker(pool: _Memory) -> None:
                 f.jump(again)
             # A worker that was woken on the caller's core stays runnable this way, until the scheduler moves it.
             with f.when((spin % _PATIENCE).equals(_PATIENCE - 1)):
-                f.call("i32", "sched_yield")
+                ask(f, "yield")
             _pause(f)
         # The worker raises its flag and then looks for work; the caller posts work and then looks at the flag.
-        pool.posix("pthread_mutex_lock", _MUTEX)
+        pool.ask("lock", _MUTEX)
         pool.set(_ASLEEP, 1, me, "seq_cst")
         with f.forever() as awake:
             f.leave_unless(pool.get(_ASLEEP, me).differs(0) & pool.get(_REMAINING, me).equals(0), awake)
-            pool.posix("pthread_cond_wait", _WAKE_UP, _MUTEX)
+            pool.ask("wait", _WAKE_UP, _MUTEX)
         pool.set(_ASLEEP, 0, me)
-        pool.posix("pthread_mutex_unlock", _MUTEX)
+        pool.ask("unlock", _MUTEX)
         f.begin(again)
     f.ret(NULL)
 
@@ -133,7 +137,7 @@ def _worker(pool: _Memory) -> None:
 def _claim(pool: _Memory) -> None:
     """The ticket of a call that asks for the pool."""
     f = pool.f
-    process, owner = f.cast("zext", f.call("i32", "getpid"), pool.word), pool.get(_LOCK)
+    process, owner = f.cast("zext", ask(f, "process"), pool.word), pool.get(_LOCK)
     with f.when(owner.equals(process)):
         f.ret(f.number(_DENIED))
     with f.when(pool.swap(_LOCK, owner, process).equals(0)):
@@ -142,8 +146,8 @@ def _claim(pool: _Memory) -> None:
         with f.loop(f.number(0), f.number(MOST_THREADS)) as share:
             pool.set(_REMAINING, 0, share)
             pool.set(_ASLEEP, 0, share)
-        pool.posix("pthread_mutex_init", _MUTEX, None)
-        pool.posix("pthread_cond_init", _WAKE_UP, None)
+        pool.ask("make_lock", _MUTEX)
+        pool.ask("make_condition", _WAKE_UP)
         pool.set(_STARTED, 1)
         pool.set(_PROCESS, process)
     f.ret(f.cast("ptrtoint", pool.at(_LOCK), pool.word))
@@ -157,9 +161,7 @@ def _run(pool: _Memory) -> None:
         f.ret(f.call("i32", kernel, arguments, f.number(0), tasks))
 
     with f.loop(pool.get(_STARTED), threads) as share:
-        thread, worker = f.stack(pool.word), Operand("ptr", "@pool.worker")
-        with f.when(f.call("i32", "pthread_create", thread, NULL, worker, f.cast("inttoptr", share, "ptr")).equals(0)):
-            f.call("i32", "pthread_detach", f.load(pool.word, thread))
+        start_thread(f, Operand("ptr", "@pool.worker"), f.cast("inttoptr", share, "ptr"))
         pool.set(_STARTED, share + 1)
 
     per_share = f.least((tasks + threads - 1) // threads, f.number(_CHUNKS))
@@ -173,11 +175,11 @@ def _run(pool: _Memory) -> None:
     with f.loop(f.number(1), threads) as share:
         f.store(f.load(pool.word, sleepers) | pool.get(_ASLEEP, share), sleepers)
     with f.when(f.load(pool.word, sleepers).differs(0)):
-        pool.posix("pthread_mutex_lock", _MUTEX)
+        pool.ask("lock", _MUTEX)
         with f.loop(f.number(1), threads) as share:
             pool.set(_ASLEEP, 0, share)
-        pool.posix("pthread_cond_broadcast", _WAKE_UP)
-        pool.posix("pthread_mutex_unlock", _MUTEX)
+        pool.ask("wake_all", _WAKE_UP)
+        pool.ask("unlock", _MUTEX)
 
     f.call("void", "pool.drain", f.number(0))
     with f.forever():
@@ -185,4 +187,4 @@ def _run(pool: _Memory) -> None:
             with f.when(pool.get(_DONE).equals(threads * per_share)):
                 f.ret(f.cast("trunc", pool.get(_STATUS), "i32"))
             _pause(f)
-        f.call("i32", "sched_yield")
+        ask(f, "yield")

@@ -7,6 +7,8 @@ from typing import Any
 
 from monotensor.codegen.target import Target, host_target
 
+_LOADED_SECTIONS = (b".text", b".rodata", b".data", b".ARM.ex")
+
 
 @cache
 def _llvm() -> Any:
@@ -20,7 +22,10 @@ def _llvm() -> Any:
 
 def _machine(target: Target) -> Any:
     family = _llvm().Target.from_triple(target.triple)
-    return family.create_target_machine(target.cpu, target.features, opt=2, reloc="pic", codemodel="small")
+    options = {"reloc": "pic" if target.hosted else "static", "codemodel": "small"}
+    if target.triple.startswith("riscv64"):  # unlike Arm's, its triple does not say how floats are passed
+        options["abiname"] = "lp64d"
+    return family.create_target_machine(target.cpu, target.features, opt=2, **options)
 
 
 def _emit(source: str, target: Target, form: str) -> Any:
@@ -48,6 +53,13 @@ def object_code(source: str, target: Target) -> bytes:
 
 def assembly(source: str, target: Target) -> str:
     return str(_emit(source, target, "assembly"))
+
+
+def loaded_bytes(code: bytes) -> int:
+    """The bytes of an ELF object file that end up in a program."""
+    sections = _llvm().ObjectFileRef.from_data(code).sections()
+    # Each may be padded to a word, or to two.
+    return sum(-(-x.size() // 8) * 8 for x in sections if (x.name() or b"").startswith(_LOADED_SECTIONS))
 
 
 class LoadedCode:

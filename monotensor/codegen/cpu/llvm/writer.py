@@ -49,30 +49,41 @@ class Module:
         self._functions: dict[str, Function] = {}
         self._declared: dict[str, str] = {}
         self._globals: list[str] = []
+        self.exported: list[str] = []  # the names of such functions
 
     def function(
         self, name: str, result: str, parameters: Sequence[str], *, exported: bool = False, attributes: str = ""
     ) -> Function:
         self._functions[name] = Function(self, name, result, parameters, "" if exported else "internal ", attributes)
+        self.exported += [name] * exported
         return self._functions[name]
 
     def declare(self, name: str, result: str, parameters: Sequence[str]) -> None:
         self._declared[name] = f"declare {result} @{name}({', '.join(parameters)})"
 
-    def data(self, name: str, definition: str) -> Operand:
+    def data(self, name: str, definition: str, align: int = 64) -> Operand:
         """A global, such as `internal global i32 0`."""
-        self._globals.append(f"@{name} = {definition}, align 64")
+        self._globals.append(f"@{name} = {definition}, align {align}")
         return Operand("ptr", f"@{name}")
 
     def __str__(self) -> str:
         declared = [text for name, text in self._declared.items() if name not in self._functions]
-        # "no-builtins" keeps loops from becoming calls to memset and memcpy, so that a program needs no C library.
-        bits = 8 * self.target.vector_bytes
-        shared = f'nounwind "no-builtins" "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
-        if self.target.is_x86:  # so that LLVM folds constants as `float_mode` would compute them
-            shared += ' "denormal-fp-math"="preserve-sign,preserve-sign"'
         parts = [f'target triple = "{self.target.triple}"', *self._globals, *declared, *self._functions.values()]
-        return "\n".join([*map(str, parts), f"attributes #0 = {{ {shared} }}", ""])
+        return "\n".join([*map(str, parts), f"attributes #0 = {{ {_shared_attributes(self.target)} }}", ""])
+
+
+def _shared_attributes(target: Target) -> str:
+    # "no-builtins" keeps loops from becoming calls to memset and memcpy, so that a program needs no C library.
+    found = {"no-builtins": "", "target-cpu": target.cpu, "target-features": target.features}
+    if target.tune:
+        found["tune-cpu"] = target.tune
+    if target.is_x86:
+        found |= dict.fromkeys(("prefer-vector-width", "min-legal-vector-width"), str(8 * target.vector_bytes))
+    if target.flushes:  # so that LLVM folds constants as `float_mode` would compute them
+        found["denormal-fp-math"] = "preserve-sign,preserve-sign"
+    if target.system == "macos":  # its ABI asks for a chain of frames
+        found["frame-pointer"] = "non-leaf"
+    return " ".join(["nounwind", *[f'"{name}"="{value}"' for name, value in found.items()]])
 
 
 class Function:
