@@ -12,7 +12,7 @@ from monotensor.runtime.errors import BackendError, DTypeError, TraceError
 from monotensor.tensors.dispatch import TRANSFORM
 from monotensor.tensors.selection import BackendLike, get_backend
 from monotensor.transforms.specialized import Specialized
-from monotensor.transforms.tracing import trace
+from monotensor.transforms.tracing import Training, trace
 
 Entries = Mapping[str, Sequence[Any]]
 
@@ -23,14 +23,14 @@ def specialize(
     backend: BackendLike | None = None,
     target: str | None = None,
     precision: str | None = None,
-    training: bool | None = None,
+    training: Training = None,
 ) -> Specialized:
     """Compile a function or a module, for inputs that are described by specs, by examples or by its annotations.
 
     A dict of `name: (function, *specs)` gives a program with several entry points, which share weights and state.
     `State` that is only read is frozen into the program; `State` that is written belongs to a session. Modules are
-    traced in evaluation mode unless `training` is true, and are left unchanged. A function that takes gradients
-    through dropout or batch norm must say which mode it wants. `target` is this CPU by default.
+    traced in evaluation mode unless `training` is true or lists the entry point, and are left unchanged. A function
+    that takes gradients through dropout or batch norm must say which mode it wants. `target` is this CPU by default.
     """
     if TRANSFORM.get() is not None:
         raise TraceError("specialize was called inside a function that is being traced; call the inner function itself")

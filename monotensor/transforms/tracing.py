@@ -1,13 +1,14 @@
 """Traces the entry points of a program into one source: weights frozen, and written `State` named."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from types import CodeType
+from typing import Any, TypeAlias
 
 from monotensor.codegen.source import EntryPoint, Source
-from monotensor.runtime.errors import DTypeError, TraceError
+from monotensor.runtime.errors import DTypeError, OptionError, TraceError
 from monotensor.runtime.session import Session
 from monotensor.runtime.trees import put_together, take_apart
 from monotensor.tensors.annotations import call_checked
@@ -20,6 +21,8 @@ from monotensor.tensors.state import State
 from monotensor.tensors.symbolic import Condition, Dim, Size, Variable
 from monotensor.tensors.tracer import Tracer
 from monotensor.transforms.arguments import find_arguments
+
+Training: TypeAlias = bool | Collection[str] | None  # for all entry points, or the names of those in training mode
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,9 +41,10 @@ class Traced:
     untrained: tuple[str, ...]  # the parameters that still hold what a layer drew at random
 
 
-def trace(entries: Mapping[str, Sequence[Any]], backend: Backend, training: bool | None) -> Traced:
+def trace(entries: Mapping[str, Sequence[Any]], backend: Backend, training: Training) -> Traced:
     """`entries` maps each name to a function and its specs."""
-    traces = [_trace_one(name, function, specs, backend, training) for name, (function, *specs) in entries.items()]
+    modes = _modes(entries, training)
+    traces = [_trace_one(name, function, specs, backend, modes[name]) for name, (function, *specs) in entries.items()]
     names = _state_names(traces)
     written = {state: names[state] for each in traces for state in each.updates}
     frozen = {state: frozen_node(state) for state in names if state not in written}
@@ -51,6 +55,15 @@ def trace(entries: Mapping[str, Sequence[Any]], backend: Backend, training: bool
     for each in traces:
         each.tracer.release()
     return Traced(Source(graph, tuple(entry for entry, _ in parts), state), untrained)
+
+
+def _modes(entries: Collection[str], training: Training) -> dict[str, bool | None]:
+    if not isinstance(training, Collection):
+        return dict.fromkeys(entries, training)
+    names = [training] if isinstance(training, str) else training
+    if isinstance(names, Mapping) or any(name not in entries for name in names):
+        raise OptionError(f"training is True, False or a list of entry points from {list(entries)}, not {training!r}")
+    return {name: name in names for name in entries}
 
 
 def frozen_node(state: State) -> Node:
@@ -99,19 +112,30 @@ def check_nothing_escaped(function: Any, tracer: Tracer) -> None:
 def _owners(function: Any) -> list[tuple[str, object]]:
     """The module that a function is, or is a method of, and then whatever it names."""
     function = getattr(function, "func", function)
+    if not (inspect.isfunction(function) or inspect.ismethod(function)):  # such as what `jit` gives
+        function = inspect.unwrap(function)
     owner = getattr(function, "__self__", function)
     if isinstance(owner, Module):
         return [("", owner)]
     if not inspect.isfunction(function):
         return []
     code, scope = function.__code__, function.__globals__
-    variables = {name: scope[name] for name in code.co_names if name in scope}
+    variables = {name: scope[name] for name in _names_in(code) if name in scope}
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # a variable that is not assigned yet
             variables[name] = cell.cell_contents
     found = sorted(variables.items())
-    modules = [value for _, value in found if isinstance(value, Module)]
-    return [("", module) for module in modules if len(modules) == 1] + list(found)
+    models = [value for _, value in found if isinstance(value, Module) and _lends_names(value)]
+    return [("", model) for model in models if len(models) == 1] + list(found)
+
+
+def _names_in(code: CodeType) -> set[str]:
+    return set(code.co_names).union(*[_names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)])
+
+
+def _lends_names(module: Module) -> bool:
+    """A loss has no `State`, and that of an optimiser has names already."""
+    return any(state.default_name == State.default_name for state in module.states().values())
 
 
 def _state_names(traces: Iterable[_Trace]) -> dict[State, str]:
