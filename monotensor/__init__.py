@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from monotensor import nn, optim
 from monotensor.backends.ndarray import NdArray
-from monotensor.io import load, save
+from monotensor.io import load, load_onnx, save
 from monotensor.runtime.errors import (
     BackendError,
     BoundsError,
@@ -383,6 +383,7 @@ __all__ = [
     "less_equal",
     "linspace",
     "load",
+    "load_onnx",
     "log",
     "log1p",
     "log2",

@@ -14,19 +14,19 @@ from monotensor.tensors.functions.operands import as_float, as_tensor
 from monotensor.tensors.guards import require
 from monotensor.tensors.module import Module
 from monotensor.tensors.plans import planned
-from monotensor.tensors.symbolic import product
+from monotensor.tensors.symbolic import product, same
 from monotensor.tensors.tensor import AnyTensor, B, D, Tensor
-from monotensor.tensors.windows import Ints, padded, unfolded
+from monotensor.tensors.windows import Ints, Widths, padded, unfolded
 
-_NOWHERE = int(limits(int64)[1])
+NOWHERE = int(limits(int64)[1])
 
 
 @dataclass(frozen=True)
-class _Windows:
+class Windows:
     axes: Ints
     sizes: Ints
     stride: Ints
-    padding: tuple[tuple[int, int], ...]
+    padding: Widths
     dilation: Ints
 
     def combined(self, x: AnyTensor, combine: str) -> AnyTensor:
@@ -36,6 +36,23 @@ class _Windows:
         backend = backend_for([x])
         x = padded(backend, backend.lift(x), self.axes, self.padding, fill)
         return unfolded(backend, x, self.axes, self.sizes, self.stride, self.dilation)
+
+    def means(self, x: AnyTensor, counted: Widths) -> AnyTensor:
+        """Each window's sum over the number of its taps that lie in `x`, or in the part of the padding that counts."""
+        sums, counts = self.combined(x, "add"), list[Any]()
+        for axis, size, step, gap, padding, (before, after) in zip(
+            self.axes, self.sizes, self.stride, self.dilation, self.padding, counted, strict=True
+        ):
+            if same(padding, (before, after)):
+                counts.append(size)
+                continue
+            starts = backend_for([x]).iota(size=sums.shape[axis]) * step - padding[0]
+            early, within = -before - starts, x.shape[axis] + after - starts
+            if gap > 1:
+                early, within = (early + gap - 1) // gap, (within + gap - 1) // gap
+            counts.append(along(minimum(within, size) - maximum(early, 0), axis, x.ndim).astype(x.dtype))
+        means: AnyTensor = sums / math.prod(counts)
+        return means
 
 
 def pooled_axes(name: str, x: AnyTensor, rank: int) -> Ints:
@@ -47,7 +64,7 @@ def pooled_axes(name: str, x: AnyTensor, rank: int) -> Ints:
 
 def _windows(
     name: str, axes: Ints, kernel: PerAxis, stride: PerAxis | None, padding: PerAxis, dilation: PerAxis, ceil_mode: bool
-) -> _Windows:
+) -> Windows:
     sizes = per_axis(f"{name}'s kernel_size", kernel, len(axes))
     steps = sizes if stride is None else per_axis(f"{name}'s stride", stride, len(axes))
     gaps = per_axis(f"{name}'s dilation", dilation, len(axes))
@@ -59,7 +76,7 @@ def _windows(
             raise ShapeError(f"{name}'s padding {padding} must be at most half of its kernel_size {kernel}")
         # Rounding up is `step - 1` more padding, short of letting a window start beyond the input.
         widths.append((width, min(width + step - 1, gap * (size - 1)) if ceil_mode else width))
-    return _Windows(axes, sizes, steps, tuple(widths), gaps)
+    return Windows(axes, sizes, steps, tuple(widths), gaps)
 
 
 def places(x: AnyTensor, axes: Ints) -> AnyTensor:
@@ -72,7 +89,7 @@ def first_place(best: AnyTensor, windows: AnyTensor, indices: AnyTensor) -> AnyT
     """The least index at which each window holds its greatest value. The windows' own axes come last."""
     within = tuple(range(best.ndim, windows.ndim))
     found = (windows == best.reshape(*best.shape, *[1] * len(within))) | windows.isnan()
-    return where(found, indices, _NOWHERE).min(within)
+    return where(found, indices, NOWHERE).min(within)
 
 
 @planned
@@ -92,7 +109,7 @@ def max_pool(
     best = windows.combined(x, "maximum")
     if not return_indices:
         return best
-    return best, first_place(best, windows.of(x, 0), windows.of(places(x, windows.axes), _NOWHERE))
+    return best, first_place(best, windows.of(x, 0), windows.of(places(x, windows.axes), NOWHERE))
 
 
 @planned
@@ -109,24 +126,11 @@ def avg_pool(
     """The mean of each window. What `ceil_mode` adds beyond the padding is never counted."""
     name, x = f"avg_pool{rank}d", as_float(x)
     windows = _windows(name, pooled_axes(name, x, rank), kernel_size, stride, padding, 1, ceil_mode)
-    sums = windows.combined(x, "add")
     if divisor_override == 0:
         raise ShapeError(f"{name}'s divisor_override cannot be 0; pass None to divide by the window's size")
     if divisor_override is not None:
-        return sums / divisor_override
-    counts: list[Any] = []
-    for axis, size, step, (before, after) in zip(
-        windows.axes, windows.sizes, windows.stride, windows.padding, strict=True
-    ):
-        counted = before if count_include_pad else 0
-        if before == after == counted:
-            counts.append(size)
-            continue
-        starts = backend_for([x]).iota(size=sums.shape[axis]) * step - before
-        count = minimum(starts + size, x.shape[axis] + counted) - maximum(starts, -counted)
-        counts.append(along(count, axis, x.ndim).astype(x.dtype))
-    means: AnyTensor = sums / math.prod(counts)
-    return means
+        return windows.combined(x, "add") / divisor_override
+    return windows.means(x, tuple((before, before) if count_include_pad else (0, 0) for before, _ in windows.padding))
 
 
 max_pool1d = with_rank(max_pool, 1)

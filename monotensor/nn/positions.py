@@ -46,10 +46,15 @@ def rotary(
     if dim < 0 or dim % 2 or not require(dim <= x.shape[-1], "rotary"):
         raise ShapeError(f"rotary turns pairs, so dim must be even and at most the width of {x.shape}, not {dim}")
     angles = _angles(x.shape[-2], dim, offset, base, x)
-    cos, sin = angles.cos(), angles.sin()
+    return turned(x, angles.cos(), angles.sin(), interleaved)
+
+
+def turned(x: AnyTensor, cos: AnyTensor, sin: AnyTensor, interleaved: bool) -> AnyTensor:
+    """`x` with one pair of its first channels turned for each angle."""
+    dim = 2 * cos.shape[-1]
     a, b = (x[..., 0:dim:2], x[..., 1:dim:2]) if interleaved else (x[..., : dim // 2], x[..., dim // 2 : dim])
-    turned = [a * cos - b * sin, b * cos + a * sin]
-    return concat([*([stack(turned, -1).flatten(-2)] if interleaved else turned), x[..., dim:]], -1)
+    pair = [a * cos - b * sin, b * cos + a * sin]
+    return concat([*([stack(pair, -1).flatten(-2)] if interleaved else pair), x[..., dim:]], -1)
 
 
 def _table(length: Size, dim: int, offset: Operand, base: float, interleaved: bool, like: AnyTensor) -> AnyTensor:

@@ -32,7 +32,7 @@ _FEW_PHASES = 4  # each costs a launch, where a gather costs time for each eleme
 _FEW_TAPS = 17  # up to here a filter is one expression; beyond, a reduction, which compiles sooner and runs slower
 
 
-def _cubic(distance: AnyTensor, a: float) -> AnyTensor:
+def cubic_kernel(distance: AnyTensor, a: float) -> AnyTensor:
     """Keys's cubic kernel, whose slope at a distance of 1 is `a`."""
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
     return where(distance <= 1, near, where(distance < 2, a * (((distance - 5) * distance + 8) * distance - 4), 0))
@@ -43,7 +43,7 @@ def taps_around(position: AnyTensor, cubic: bool) -> Taps:
     below = position.floor()
     part = position - below
     if cubic:
-        return [(below + step, _cubic((part - step).abs(), -0.75)) for step in (-1, 0, 1, 2)]
+        return [(below + step, cubic_kernel((part - step).abs(), -0.75)) for step in (-1, 0, 1, 2)]
     return [(below, 1 - part), (below + 1, part)]
 
 
@@ -106,7 +106,9 @@ def _filtered(x: AnyTensor, axis: int, size: Size, factor: float | None, cubic: 
     count = 2 * radius * ceil_div(length, larger(size - corners, 1)) + 1
     places = (centres - radius * stretch + 0.5).floor() + arange(count, dtype=x.dtype, backend=x.backend)
     distance = ((places + 0.5 - centres) / stretch).abs()
-    weights = where((places >= 0) & (places < length), _cubic(distance, -0.5) if cubic else maximum(1 - distance, 0), 0)
+    weights = where(
+        (places >= 0) & (places < length), cubic_kernel(distance, -0.5) if cubic else maximum(1 - distance, 0), 0
+    )
     weights, indices = weights / weights.sum(1, keepdims=True), as_index(places, length)
 
     def terms(taps: slice) -> AnyTensor:

@@ -1,7 +1,7 @@
 """Works out the inputs of a function to be traced, from specs, examples or its annotations."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +49,13 @@ def annotated_spec(function: Callable[..., Any], name: str, backend: Backend) ->
     return Spec([f"{name}.{axis}" for axis in range(annotation.rank)], dtypes.get(annotation.kind, backend.float_dtype))
 
 
+def declared_specs(function: Callable[..., Any]) -> Mapping[str, Spec | None]:
+    """The inputs of a module that is read from a file, whose `forward` takes `*args`. Their names may be any text."""
+    owner = getattr(function, "__self__", None)
+    open_ended = any(p.kind is _Kind.VAR_POSITIONAL for p in inspect.signature(function).parameters.values())
+    return getattr(owner, "input_specs", {}) if open_ended else {}
+
+
 def _one_size_a_name(specs: dict[str, Spec]) -> dict[str, Spec]:
     """Give every use of a name the tightest bounds that any use has."""
     dims: dict[str, Dim] = {}
@@ -68,13 +75,17 @@ def find_arguments(
 ) -> Arguments:
     """Specs go to the leading parameters. Any other parameter without a default may be read from its annotation."""
     parameters = inspect.signature(function).parameters.values()
-    names = [p.name for p in parameters if p.kind in (_Kind.POSITIONAL_ONLY, _Kind.POSITIONAL_OR_KEYWORD)]
-    names += [
-        f"{p.name}{i}" for p in parameters if p.kind is _Kind.VAR_POSITIONAL for i in range(len(specs) - len(names))
-    ]
+    declared = declared_specs(function)
+    names = [*declared, *[p.name for p in parameters if p.kind in (_Kind.POSITIONAL_ONLY, _Kind.POSITIONAL_OR_KEYWORD)]]
+    further = 0 if declared else len(specs) - len(names)
+    names += [f"{p.name}{i}" for p in parameters if p.kind is _Kind.VAR_POSITIONAL for i in range(further)]
     if len(specs) > len(names):
         raise DTypeError(f"got {len(specs)} specs for a function that takes ({', '.join(names)})")
     given = dict(zip(names, specs, strict=False))
+    for name in list(declared)[len(specs) :] if annotations else ():
+        if declared[name] is None:
+            raise TraceError(f"the model does not say what shape its input {name} has; pass a Spec for it")
+        given[name] = declared[name]
     for p in parameters if annotations else ():
         if p.name not in given and p.default is p.empty and p.kind not in (_Kind.VAR_POSITIONAL, _Kind.VAR_KEYWORD):
             given[p.name] = annotated_spec(function, p.name, backend)

@@ -1,0 +1,1 @@
+"""Published models that come in as ONNX, checked and timed against ONNX Runtime and OpenVINO."""

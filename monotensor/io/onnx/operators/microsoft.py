@@ -1,0 +1,196 @@
+"""The fused operators of the `com.microsoft` domain, which ONNX Runtime's optimisers write, except attention."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Literal
+
+import monotensor as mt
+from monotensor import nn
+from monotensor.io.onnx import registry
+from monotensor.io.onnx.operators.elementwise import activation, swish, unknown_activations
+from monotensor.io.onnx.operators.linear import gemm
+from monotensor.io.onnx.operators.norms import layer_norm
+from monotensor.io.onnx.operators.quantized import integer_matmul, quantize_dynamically
+from monotensor.io.onnx.operators.windows import conv
+from monotensor.runtime.errors import FormatError
+from monotensor.tensors.tensor import AnyTensor
+
+operator = partial(registry.operator, domain=registry.MICROSOFT)
+
+
+def plus(x: AnyTensor, other: AnyTensor | None) -> AnyTensor:
+    return x if other is None else x + other
+
+
+@operator("Gelu", "BiasGelu")
+def gelu(x: AnyTensor, bias: AnyTensor | None = None) -> AnyTensor:
+    return nn.gelu(plus(x, bias))
+
+
+@operator("FastGelu")
+def fast_gelu(x: AnyTensor, bias: AnyTensor | None = None) -> AnyTensor:
+    return nn.gelu(plus(x, bias), "tanh")
+
+
+@operator("GemmFastGelu")
+def gemm_fast_gelu(x: AnyTensor, weight: AnyTensor, bias: AnyTensor | None = None) -> AnyTensor:
+    return fast_gelu(x @ weight, bias)
+
+
+@operator("QuickGelu")
+def quick_gelu(x: AnyTensor, *, alpha: float = 1.702) -> AnyTensor:
+    return swish(x, alpha=alpha)
+
+
+@operator("BiasSplitGelu")
+def bias_split_gelu(x: AnyTensor, bias: AnyTensor) -> AnyTensor:
+    values, gate = (x + bias).split(2, -1)
+    return values * nn.gelu(gate)
+
+
+@operator("BiasAdd")
+def bias_add(x: AnyTensor, bias: AnyTensor, skip: AnyTensor) -> AnyTensor:
+    return x + bias + skip
+
+
+@operator("SkipLayerNormalization", outputs=4)
+def skip_layer_norm(
+    x: AnyTensor,
+    skip: AnyTensor,
+    gamma: AnyTensor,
+    beta: AnyTensor | None = None,
+    bias: AnyTensor | None = None,
+    *,
+    epsilon: float = 1e-12,
+    outputs: int,
+) -> tuple[AnyTensor, ...]:
+    total = plus(x, bias) + skip
+    return *layer_norm(total, gamma, beta, epsilon=epsilon, outputs=outputs), total
+
+
+@operator("SkipSimplifiedLayerNormalization", outputs=4)
+def skip_rms_norm(
+    x: AnyTensor, skip: AnyTensor, gamma: AnyTensor, bias: AnyTensor | None = None, *, epsilon: float = 1e-12
+) -> tuple[AnyTensor, ...]:
+    total = plus(x, bias) + skip
+    scale = (total.square().mean(-1, keepdims=True) + epsilon).rsqrt()
+    return total * scale * gamma, mt.zeros_like(scale), scale, total
+
+
+@operator("EmbedLayerNormalization", outputs=3)
+def embed(
+    tokens: AnyTensor,
+    segments: AnyTensor | None = None,
+    word_table: AnyTensor | None = None,
+    position_table: AnyTensor | None = None,
+    segment_table: AnyTensor | None = None,
+    gamma: AnyTensor | None = None,
+    beta: AnyTensor | None = None,
+    mask: AnyTensor | None = None,
+    positions: AnyTensor | None = None,
+    *,
+    epsilon: float = 1e-12,
+    mask_index_type: int = 1,
+) -> tuple[AnyTensor, ...]:
+    if word_table is None or position_table is None:
+        raise FormatError("its tables of words and positions are missing")
+    total = word_table[tokens] + position_table[mt.arange(tokens.shape[1]) if positions is None else positions]
+    total = total if segments is None or segment_table is None else total + segment_table[segments]
+    lengths = mt.zeros(tokens.shape[0], "int32") if mask is None else (mask == 1).sum(1).astype("int32")
+    return mt.layer_norm(total, None, gamma, beta, epsilon), lengths, total
+
+
+@operator("FusedMatMul")
+def fused_matmul(
+    a: AnyTensor,
+    b: AnyTensor,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> AnyTensor:
+    def arranged(x: AnyTensor, batch: int, matrix: int) -> AnyTensor:
+        x = mt.moveaxis(x, 0, -2) if batch else x
+        return x.mT if matrix and x.ndim > 1 else x
+
+    y = arranged(a, transBatchA, transA) @ arranged(b, transBatchB, transB)
+    return y if alpha == 1 else y * alpha
+
+
+@operator("FusedGemm", refuses=unknown_activations)
+def fused_gemm(a: AnyTensor, b: AnyTensor, c: AnyTensor | None = None, **options: Any) -> AnyTensor:
+    parameters = [[options.pop(key)] if key in options else [] for key in ("activation_alpha", "activation_beta")]
+    return activation(options.pop("activation"), *map(iter, parameters))(gemm(a, b, c, **options))
+
+
+@operator("FusedConv", refuses=unknown_activations)
+def fused_conv(
+    x: AnyTensor,
+    weight: AnyTensor,
+    bias: AnyTensor | None = None,
+    skip: AnyTensor | None = None,
+    *,
+    activation_params: Sequence[float] = (),
+    **layout: Any,
+) -> AnyTensor:
+    name, parameters = layout.pop("activation", None), iter(activation_params)
+    y = plus(conv(x, weight, bias, **layout), skip)
+    return y if name is None else activation(name, parameters, parameters)(y)
+
+
+@operator("MatMulIntegerToFloat")
+def integer_matmul_to_float(
+    a: AnyTensor,
+    b: AnyTensor,
+    a_scale: AnyTensor,
+    b_scale: AnyTensor,
+    a_zero: AnyTensor | None = None,
+    b_zero: AnyTensor | None = None,
+    bias: AnyTensor | None = None,
+) -> AnyTensor:
+    return plus(integer_matmul(a, b, a_zero, b_zero) * (a_scale * b_scale), bias)
+
+
+@operator("DynamicQuantizeMatMul")
+def dynamic_matmul(
+    a: AnyTensor, b: AnyTensor, b_scale: AnyTensor, b_zero: AnyTensor | None = None, bias: AnyTensor | None = None
+) -> AnyTensor:
+    steps, scale, zero = quantize_dynamically(a)
+    return integer_matmul_to_float(steps, b, scale, b_scale, zero, b_zero, bias)
+
+
+@operator("MatMulNBits")
+def packed_matmul(
+    a: AnyTensor,
+    packed: AnyTensor,
+    scales: AnyTensor,
+    zeros: AnyTensor | None = None,
+    groups: AnyTensor | None = None,
+    bias: AnyTensor | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: Literal[2, 4, 8] = 4,
+    accuracy_level: int = 0,
+    weight_prepacked: Literal[0] = 0,
+) -> AnyTensor:
+    """The weights become floats. Within a byte, the first has the lowest bits."""
+
+    def unpacked(x: AnyTensor) -> AnyTensor:
+        return (
+            mt.stack([x >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], -1).reshape(N, -1).astype(a.dtype)
+        )
+
+    def by_weight(x: AnyTensor) -> AnyTensor:
+        return mt.repeat(x, block_size, 1)[:, :K] if groups is None else x.take(groups[:K], 1)
+
+    scales = scales.reshape(N, -1)
+    zero = (
+        1 << bits - 1
+        if zeros is None
+        else by_weight(zeros.reshape(N, -1) if zeros.dtype.kind == "f" else unpacked(zeros))
+    )
+    return plus(a @ ((unpacked(packed)[:, :K] - zero) * by_weight(scales)).T, bias)
