@@ -5,12 +5,13 @@ import logging
 import shutil
 import subprocess
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 from platformdirs import user_cache_path
@@ -53,19 +54,27 @@ def _export(model: nn.Module, inputs: Inputs, opset: int) -> bytes:
     return program.model_proto.SerializeToString()
 
 
-def onnx_runtime(model: nn.Module, inputs: Inputs, threads: int) -> Contender:
+def onnx_runtime_session(path: Path, threads: int, sizes: Mapping[str, int] | None = None) -> Any:
+    """`sizes` fix the dynamic ones, by name."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
-    session = onnxruntime.InferenceSession(exported(model, inputs), options, providers=["CPUExecutionProvider"])
+    for name, size in (sizes or {}).items():
+        options.add_free_dimension_override_by_name(name, size)
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def onnx_runtime(model: nn.Module, inputs: Inputs, threads: int) -> Contender:
+    session = onnx_runtime_session(exported(model, inputs), threads)
     outputs = [output.name for output in session.get_outputs()]
     feed = {argument.name: array for argument, array in zip(session.get_inputs(), inputs, strict=True)}
     return Contender(lambda: session.run(outputs, feed)[0], ())
 
 
-def openvino(model: nn.Module, inputs: Inputs, threads: int) -> Contender:
+def openvino_request(path: Path, threads: int, shapes: Mapping[str, tuple[int, ...]] | None = None) -> Any:
+    """`shapes` fix those of the inputs, by name."""
     from openvino import Core
 
     settings = {
@@ -74,7 +83,14 @@ def openvino(model: nn.Module, inputs: Inputs, threads: int) -> Contender:
         "INFERENCE_NUM_THREADS": threads,
         "ENABLE_CPU_PINNING": False,
     }
-    request = Core().compile_model(exported(model, inputs, ATTENTION_OPSET), "CPU", settings).create_infer_request()
+    model = (core := Core()).read_model(path)
+    if shapes:
+        model.reshape({name: list(shape) for name, shape in shapes.items()})
+    return core.compile_model(model, "CPU", settings).create_infer_request()
+
+
+def openvino(model: nn.Module, inputs: Inputs, threads: int) -> Contender:
+    request = openvino_request(exported(model, inputs, ATTENTION_OPSET), threads)
     return Contender(lambda: request.infer(inputs, share_inputs=True, share_outputs=True)[0], ())
 
 

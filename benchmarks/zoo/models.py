@@ -100,6 +100,11 @@ def _chunks(speech: Path) -> Samples:
     return Samples(feeds[len(feeds) // 2], [*feeds, feeds[0] | batch])
 
 
+def _single_chunks(speech: Path) -> Samples:
+    samples = _chunks(speech)
+    return Samples(samples.timed, samples.others[:-1])
+
+
 def _silero() -> Path:
     return _packaged("silero-vad", "silero_vad/data/silero_vad.onnx")
 
@@ -112,6 +117,7 @@ def _both(name: str, title: str, published: str, head: str, samples: Callable[[P
 
 
 _MINILM, _DISTILBERT, _GPT2 = "Xenova/all-MiniLM-L6-v2", "distilbert/distilbert-base-uncased", "openai-community/gpt2"
+_ONE_CHUNK = {"input.0": 1, "input.1": 576, "state.1": 1}
 _CLASSIFIER = "AutoModelForImageClassification"
 
 ZOO = {
@@ -120,7 +126,8 @@ ZOO = {
         partial(hf_hub_download, _MINILM, "onnx/model.onnx"),
         partial(_texts, _MINILM, segments=True),
     ),
-    "silero": Entry("Silero VAD, one chunk", _silero, _chunks, target=3, const={"sr": 16000}),
+    "silero": Entry("Silero VAD", _silero, _chunks, const={"sr": 16000}),
+    "silero-fixed": Entry("Silero VAD, fixed to one chunk", _silero, _single_chunks, 3, _ONE_CHUNK, {"sr": 16000}),
     **_both("distilbert", "DistilBERT", _DISTILBERT, "AutoModel", partial(_texts, _DISTILBERT)),
     **_both("mobilenet", "MobileNetV3-Large", "timm/mobilenetv3_large_100.ra_in1k", "", _photographs),
     **_both("gpt2", "GPT-2", _GPT2, "AutoModelForCausalLM", partial(_texts, _GPT2)),
