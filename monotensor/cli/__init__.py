@@ -65,6 +65,13 @@ def specialize(
     random_weights: Annotated[
         bool, typer.Option("--random-weights", help="Accept parameters that were never loaded or trained.")
     ] = False,
+    training: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ENTRY", help="Trace this entry point in training mode. A lone function's is `run`."),
+    ] = None,
+    no_training: Annotated[
+        bool, typer.Option("--no-training", help="Keep evaluation mode, even where gradients are taken.")
+    ] = False,
     targets: Annotated[
         list[str] | None,
         typer.Option(
@@ -86,6 +93,8 @@ def specialize(
         sizes=sizes or (),
         weights=weights,
         random_weights=random_weights,
+        training=training or (),
+        no_training=no_training,
         backends=backends or (),
         targets=targets or (),
         cpu=cpu,

@@ -122,7 +122,11 @@ def _traced(request: Request, backend: Backend, report: Report) -> Source:
     if isinstance(model, Mapping) and (inputs or sizes):
         raise UsageError(f"{request.model} is a dict of entry points with their own specs; drop --input and --size")
     specs = [] if isinstance(model, Mapping) else specs_for(model, inputs, sizes, backend)
-    traced = trace(as_entries(model, specs), backend, training=False)
+    if request.training and request.no_training:
+        raise UsageError("--training and --no-training contradict each other; drop one")
+    traced = trace(
+        as_entries(model, specs), backend, list(request.training) or (False if request.no_training else None)
+    )
     if traced.untrained and not request.random_weights:
         more = len(traced.untrained) - _NAMES_SHOWN
         shown = ", ".join(traced.untrained[:_NAMES_SHOWN]) + f" and {more} more" * (more > 0)

@@ -21,6 +21,8 @@ class Request:
     sizes: Sequence[str] = ()
     weights: Path | None = None
     random_weights: bool = False
+    training: Sequence[str] = ()  # the entry points to trace in training mode
+    no_training: bool = False
     backends: Sequence[str] = ()
     targets: Sequence[str] = ()
     cpu: str | None = None
