@@ -7,8 +7,11 @@ import numpy as np
 import pytest
 
 import monotensor as mt
+from monotensor.tensors.graph import replay
 from monotensor.tensors.ops import Op
 from monotensor.tensors.plans import PATIENCE
+from monotensor.tensors.symbolic import substitute
+from monotensor.transforms.tracing import trace
 from tests.cases import FAMILIES
 from tests.paths import COMPILED, assert_matches
 
@@ -163,6 +166,22 @@ def test_batching(family):
             given = [mt.tensor(x[0] if axis is None else x) for x, axis in zip(stacks, in_axes, strict=True)]
             got = _results(mt.vmap(case.function, in_axes)(*given))
             _assert_close(got, _looped(case, stacks, in_axes), f"{case.name} over {in_axes}")
+
+
+@pytest.mark.parametrize("every", [16, pytest.param(1, marks=pytest.mark.full)])
+@pytest.mark.parametrize("family", _SMOOTH)
+def test_rules_hold_for_symbolic_sizes(family, every):
+    """One trace of a batched gradient serves every size, empty ones too, and has no guard that refuses any."""
+    for case in _differentiable(family)[::every]:
+        function = mt.vmap(mt.grad(_loss(case), argnums=_floats(case)))
+        specs = [mt.Spec(("examples", *x.shape), x.dtype) for x in case.operands]
+        source = trace({"run": (function, *specs)}, mt.get_backend(), training=False).source
+        for sizes in _modest(case)[:5]:
+            inputs = list(map(mt.tensor, _examples(case, sizes)))
+            known = {dim: (sizes | {"examples": _EXAMPLES})[dim.name] for dim in source.entries[0].sizes}
+            for guard in source.entries[0].guards:
+                assert guard.condition.under(partial(substitute, values=known)), f"{case.name} at {sizes}: {guard}"
+            _assert_close(replay(source.graph, *inputs), function(*inputs), f"{case.name} at {sizes}")
 
 
 def _samples():

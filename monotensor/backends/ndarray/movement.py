@@ -13,6 +13,8 @@ from monotensor.tensors.backend import Spelling, Tailored, Typed
 
 Widths = tuple[tuple[int, int], ...]
 
+_MANY_CHOICES = 2048  # from which mispredicted branches cost more than further calls do
+
 COMBINE: dict[str, np.ufunc] = {"add": np.add, "multiply": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
 
 
@@ -24,6 +26,21 @@ def span(start: int, step: int, count: int) -> slice:
 @Tailored
 def strided_slice(x: Typed, starts: Axes, steps: Axes, shape: Axes) -> Spelling:
     return itemgetter(tuple(map(span, starts, steps, shape)))
+
+
+@Tailored
+def where(condition: Typed, a: Typed, b: Typed) -> Spelling:
+    """NumPy branches on each element. Against a zero, as gradients are masked, the bits are multiplied instead."""
+    if a.dtype.kind != "f" or (a.shape and b.shape) or math.prod(condition.shape) < _MANY_CHOICES:
+        return np.where
+    bits, keeps_a = np.dtype(f"int{8 * a.dtype.itemsize}"), not b.shape
+
+    def choose(condition: Array, a: Array, b: Array) -> Any:
+        if (b if keeps_a else a).view(bits):
+            return np.where(condition, a, b)
+        return (a.view(bits) * condition if keeps_a else b.view(bits) * ~condition).view(a.dtype)
+
+    return choose
 
 
 def check_index(index: int, size: int) -> None:

@@ -11,7 +11,7 @@ from monotensor.tensors.backend import Spelling, Tailored
 
 _SAME_NAME = """
     add subtract multiply divide floor_divide remainder negative abs sign maximum minimum equal not_equal less
-    less_equal bitwise_and bitwise_or bitwise_xor bitwise_invert bitwise_left_shift bitwise_right_shift where sqrt exp
+    less_equal bitwise_and bitwise_or bitwise_xor bitwise_invert bitwise_left_shift bitwise_right_shift sqrt exp
     exp2 expm1 log log1p log2 log10 sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh hypot floor ceil
     trunc
 """
@@ -25,6 +25,7 @@ TABLE: dict[str, Spelling | Tailored] = {name: getattr(np, name) for name in _SA
     "permute": Tailored(lambda x, axes: methodcaller("transpose", axes)),
     "broadcast_to": np.broadcast_to,
     "strided_slice": movement.strided_slice,
+    "where": movement.where,
     "concat": lambda *parts, axis: np.concatenate(parts, axis),
     "gather": movement.gather,
     "scatter": movement.scatter,
