@@ -216,12 +216,14 @@ from monotensor.transforms.vmap import vmap
 
 if TYPE_CHECKING:
     from monotensor.runtime.session import Session
+    from monotensor.training import History, accuracy, evaluate, fit
     from monotensor.transforms.jit import Jitted, jit
     from monotensor.transforms.specialize import specialize
     from monotensor.transforms.specialized import Specialized
 else:
     # The compiler is imported when it is first asked for, which keeps `import monotensor` quick.
     _LATE = {
+        **dict.fromkeys(["History", "accuracy", "evaluate", "fit"], "training"),
         "Jitted": "transforms.jit",
         "jit": "transforms.jit",
         "Session": "runtime.session",
@@ -252,6 +254,7 @@ __all__ = [
     "Float",
     "FloatTensorOps",
     "FormatError",
+    "History",
     "Int",
     "IntTensorOps",
     "Jitted",
@@ -270,6 +273,7 @@ __all__ = [
     "Tensor",
     "TraceError",
     "abs",
+    "accuracy",
     "acos",
     "acosh",
     "add",
@@ -337,12 +341,14 @@ __all__ = [
     "empty_like",
     "equal",
     "erf",
+    "evaluate",
     "exp",
     "exp2",
     "expand_dims",
     "expm1",
     "eye",
     "fft",
+    "fit",
     "flatten",
     "flip",
     "float32",

@@ -1,0 +1,81 @@
+"""Cuts arrays into batches, or takes batches from an iterable, the same way whenever an epoch is repeated."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from itertools import islice
+from typing import Any, TypeAlias, final
+
+import numpy as np
+
+from monotensor.optim.checks import check_count
+from monotensor.runtime.errors import DTypeError, ShapeError
+from monotensor.tensors.dtypes import DType
+from monotensor.tensors.functions.operands import is_tensor
+from monotensor.tensors.module import Module
+from monotensor.tensors.state import Param
+
+Batch: TypeAlias = list[Any]  # arrays or tensors
+Data: TypeAlias = Iterable[Any] | Callable[[int], Iterable[Any]]
+
+
+def _is_array(value: object) -> bool:
+    return hasattr(value, "__array__")
+
+
+def _columns(what: str, given: Any) -> Batch:
+    """An array, or a sequence of them, as a list of arrays that have one length."""
+    if not _is_array(given) and not isinstance(given, tuple | list):
+        raise DTypeError(f"{what} must be a tuple of arrays, such as (inputs, targets), not a {type(given).__name__}")
+    columns = [x if is_tensor(x) else np.asarray(x) for x in ([given] if _is_array(given) else given)]
+    if unfit := [x.dtype for x in columns if x.dtype.kind not in "biuf"]:
+        raise DTypeError(f"{what} must hold numbers, but one array is {unfit[0]}; turn labels into class numbers")
+    if not columns or not columns[0].ndim or not columns[0].shape[0]:
+        raise ShapeError(f"{what} must have at least one example along its first axis")
+    return columns
+
+
+@final
+class Batches:
+    """A data set as it is fed to a model: floats have the dtype of the model's parameters."""
+
+    def __init__(self, data: Data, model: Module, size: int, shuffle: bool = False, drop_last: bool = False) -> None:
+        check_count(batch_size=size)
+        if not isinstance(model, Module):
+            raise DTypeError(f"the model must be an instance of nn.Module, not {model!r}")
+        self._data, self._size, self._shuffle = data, size, shuffle
+        self._float: DType | None = next((param.stored.dtype for param in model.states(Param).values()), None)
+        self._arrays: list[Any] = []
+        self.once = isinstance(data, Iterator)
+        self.count = len(data) if isinstance(data, Sized) else None  # of batches in an epoch
+        self.layout: dict[str, Any] = {}  # what decides which examples each batch has
+        if _is_array(data) or (isinstance(data, tuple | list) and data and _is_array(data[0])):
+            self._arrays = [np.asarray(x) for x in _columns("the data", data)]
+            examples = len(self._arrays[0])
+            if any(x.shape[:1] != (examples,) for x in self._arrays):
+                raise ShapeError(f"the arrays must have one length, not the shapes {[x.shape for x in self._arrays]}")
+            self.count = examples // size if drop_last else -(-examples // size)
+            self.layout = {"examples": examples, "batch_size": int(size), "shuffle": bool(shuffle)}
+        elif isinstance(data, str | Mapping) or not (isinstance(data, Iterable) or callable(data)):
+            raise DTypeError(
+                "the data must be a tuple of arrays, an iterable of such tuples, or a function from the epoch's "
+                f"number to one, not a {type(data).__name__}"
+            )
+
+    def epoch(self, number: int, seed: int = 0, skip: int = 0) -> Iterator[Batch]:
+        """The batches after the first `skip`. An iterable has given those by the time that this returns."""
+        if self._arrays:
+            return map(self._converted, self._slices(np.random.default_rng([seed, number]), skip))
+        source = iter(self._data if isinstance(self._data, Iterable) else self._data(number))
+        next(islice(source, skip, skip), None)
+        return (self._converted(_columns("a batch", batch)) for batch in source)
+
+    def _slices(self, generator: np.random.Generator, skip: int) -> Iterator[Batch]:
+        order = generator.permutation(len(self._arrays[0])) if self._shuffle else None
+        for at in range(skip, self.count or 0):
+            rows = slice(at * self._size, (at + 1) * self._size)
+            yield [x[rows] if order is None else x[order[rows]] for x in self._arrays]
+
+    def _converted(self, batch: Batch) -> Batch:
+        wanted = self._float
+        return [
+            x.astype(wanted) if wanted is not None and x.dtype.kind == "f" and x.dtype != wanted else x for x in batch
+        ]

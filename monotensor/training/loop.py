@@ -1,0 +1,162 @@
+"""`fit`: epochs of compiled steps, which can stop after any step and go on from there."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import takewhile
+from pathlib import Path
+from threading import Event
+from typing import final
+
+from monotensor.io.container import PathLike
+from monotensor.optim import Optimizer
+from monotensor.optim.checks import check_count
+from monotensor.runtime.errors import DTypeError, OptionError
+from monotensor.tensors import random
+from monotensor.tensors.functions.operands import as_tensor
+from monotensor.tensors.module import Module
+from monotensor.tensors.tensor import AnyTensor
+from monotensor.training.batches import Batch, Batches, Data
+from monotensor.training.metrics import Metric, Objective, Step, in_mode, tally_of
+from monotensor.training.runs import Checkpoint, History, Run
+from monotensor.training.terminal import Display, deferred_interrupt, in_words
+from monotensor.transforms.grad import grad
+from monotensor.transforms.jit import jit
+
+
+def fit(
+    model: Module,
+    optimizer: Optimizer,
+    loss: Metric | None,
+    data: Data,
+    *,
+    epochs: int = 1,
+    batch_size: int = 32,
+    shuffle: bool = True,
+    drop_last: bool = False,
+    metrics: Mapping[str, Metric] | None = None,
+    validation: Data | None = None,
+    on_epoch: Callable[[History], bool | None] | None = None,
+    checkpoint: PathLike | None = None,
+    checkpoint_every: int | None = None,
+    resume: bool = True,
+    progress: bool = True,
+    compile: bool = True,
+) -> History:
+    """Train a model to lower `loss(model(*inputs), target)`, or if `loss` is None, `model(*batch)`.
+
+    `data` and `validation` are each a tuple of arrays `(*inputs, target)`, which is cut into batches, an iterable of
+    such batches, or a function from the epoch's number to an iterable. `on_epoch` may return True to stop early.
+
+    The file `checkpoint` is written after each epoch, every `checkpoint_every` batches within one, and on Ctrl-C. If it
+    exists, the run goes on from it until there are `epochs` in all, unless `resume` is false.
+    """
+    check_count(epochs=epochs, checkpoint_every=1 if checkpoint_every is None else checkpoint_every)
+    batches, objective = Batches(data, model, batch_size, shuffle, drop_last), Objective(model, loss, metrics)
+    held_out = None if validation is None else Batches(validation, model, batch_size)
+    _check_optimizer(optimizer, model)
+    if epochs > 1 and (batches.once or (held_out and held_out.once)):
+        raise DTypeError("an iterator gives its batches only once; pass a list, or a function: lambda epoch: batches()")
+    if checkpoint_every and checkpoint is None:
+        raise OptionError("checkpoint_every needs a file to write; name one with checkpoint=")
+
+    display = Display(progress)
+    file = None if checkpoint is None else Checkpoint(Path(checkpoint), model, optimizer)
+    if file and file.prepare() and resume:
+        run = file.read(batches.layout, len(objective.names))
+        display.say(f"Resumed from {file.path}, after {run}")
+    else:
+        run = Run(random.bits().item(), batches.layout)
+    with deferred_interrupt() as interrupt, display.bar, in_mode(model, training=True):
+        steps = _training_step(objective, optimizer, compile), objective.scorer(compile)
+        loop = _Loop(run, objective, optimizer, *steps, display, interrupt, file, checkpoint_every)
+        enough = False
+        while run.epoch < epochs and not enough and not interrupt.is_set():
+            if loop.epoch(f"Epoch {run.epoch + 1}/{epochs}", batches, held_out):
+                enough = bool(on_epoch and on_epoch(run.history))
+            loop.save()
+    if interrupt.is_set():
+        run.history.interrupted = True
+        display.say(f"Stopped after {run}" + (f"; {file.path} has the run so far" if file else ""))
+    return run.history
+
+
+def _check_optimizer(optimizer: Optimizer, model: Module) -> None:
+    if not isinstance(optimizer, Optimizer):
+        raise DTypeError(f"fit needs an optimiser such as optim.Adam(model.parameters()), not {optimizer!r}")
+    own = set(model.states().values())
+    if strangers := [name for name, param in optimizer.params.items() if param not in own]:
+        raise OptionError(f"the optimiser's {strangers[0]} is not this model's; make it from model.parameters()")
+
+
+def _training_step(objective: Objective, optimizer: Optimizer, compile: bool) -> Step:
+    def step(batch: Batch) -> AnyTensor:
+        params = {name: param for name, param in optimizer.params.items() if not param.frozen}
+        grads, scores = grad(objective, params, has_aux=True)(batch)
+        optimizer.step(grads)
+        return as_tensor(scores)
+
+    return jit(step) if compile else step
+
+
+@final
+@dataclass(frozen=True)
+class _Loop:
+    run: Run
+    objective: Objective
+    optimizer: Optimizer
+    step: Step
+    score: Step
+    display: Display
+    interrupt: Event
+    file: Checkpoint | None
+    save_every: int | None
+
+    def save(self) -> None:
+        if self.file:
+            self.file.write(self.run)
+
+    def epoch(self, title: str, batches: Batches, held_out: Batches | None) -> bool:
+        """Train and validate for the rest of an epoch. False if that was interrupted."""
+        run, started = self.run, time.perf_counter()
+        self.display.start(title, run.batch, batches.count)
+        for batch in self._remaining(batches):
+            self._train(batch)
+            if self.interrupt.is_set():
+                return False
+        row = run.tally.means(self.objective.names)
+        if held_out:
+            stream = random.state.value
+            wanted = takewhile(lambda _: not self.interrupt.is_set(), held_out.epoch(run.epoch))
+            tally = tally_of(self.objective.model, self.score, wanted)
+            random.state.value = stream  # so training draws the same however much was validated
+            if self.interrupt.is_set():
+                return False
+            row |= tally.means([f"val_{name}" for name in self.objective.names])
+        run.next_epoch(row | {"lr": run.lr})
+        self.display.say(f"{title}  {in_words(row)}  ({time.perf_counter() - started:.1f} s)")
+        return True
+
+    def _remaining(self, batches: Batches) -> Iterator[Batch]:
+        run, stream = self.run, random.state.value
+        if not run.batch:
+            run.lr, run.stream = self.optimizer.current_lr.item(), stream.tolist()
+            return batches.epoch(run.epoch, run.seed)
+        random.state.value = run.stream
+        rest = batches.epoch(run.epoch, run.seed, skip=run.batch)
+        random.state.value = stream
+        return rest
+
+    def _train(self, batch: Batch) -> None:
+        run, scores = self.run, self.step(batch).tolist()
+        if not math.isfinite(scores[0]):
+            raise FloatingPointError(
+                f"the loss is {scores[0]} after {run}, and the weights may be spoilt; lower the rate, clip the "
+                "gradients, or look for NaN in the data"
+            )
+        run.batch += 1
+        run.tally.add(batch, scores)
+        self.display.advance(run.tally.sums[0] / run.tally.examples)
+        if self.save_every and run.batch % self.save_every == 0:
+            self.save()
