@@ -6,10 +6,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from monotensor.codegen.memory import Slot, aligned, byte_size, plan_slots
+from monotensor.codegen.memory import Slot, aligned, plan_slots
 from monotensor.codegen.source import EntryPoint, Source
 from monotensor.codegen.stepper import Stepper
-from monotensor.codegen.steps import Check, Launch, Loop, Place, Step, Storage, blocks, flat, places, temporary
+from monotensor.codegen.steps import Launch, Loop, Place, Step, Storage, blocks, flat, places
 from monotensor.tensors.graph import Graph, Node
 from monotensor.tensors.symbolic import Size, key, variables
 
@@ -106,15 +106,14 @@ class _Weights:
 
 def _plan_entry(entry: EntryPoint, graph: Graph, stepper: Stepper, state: dict[str, int]) -> EntryPlan:
     inputs, outputs = graph.inputs[: len(entry.inputs)], graph.outputs[: entry.outputs]
-    updates = graph.outputs[entry.outputs :]
-    reads, writes = ([Place(Storage("state", state[name])) for name in names] for names in (entry.reads, entry.writes))
-    # New state is computed into the workspace, and copied over the old only once nothing can fail.
-    pending = [temporary(byte_size(node)) for node in updates]
     given = [Place(Storage("inputs", number)) for number in range(len(inputs))]
+    reads = [Place(Storage("state", state[name])) for name in entry.reads]
     results = [Place(Storage("outputs", number)) for number in range(len(outputs))]
-    steps = stepper.steps(graph, given + reads, results + pending)
-    if updates:
-        steps += [Check(), *stepper.copies(updates, pending, writes)]
+    old = [
+        *range(len(inputs) - entry.overwrites, len(inputs)),
+        *[len(inputs) + entry.reads.index(x) for x in entry.writes],
+    ]
+    steps = stepper.renewing(graph, given + reads, results, old)
 
     touched = [[x for x in storages if x.region == "workspace"] for storages in _touched(steps, set())]
     slots = plan_slots(touched, lambda storage: storage.size)

@@ -25,6 +25,7 @@ class EntryPoint:
     guards: tuple[Guard, ...]
     reads: tuple[str, ...]
     writes: tuple[str, ...]
+    overwrites: int = 0  # how many of the last inputs are replaced in place, by as many outputs after the results
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,18 +35,20 @@ class Source:
     state: dict[str, NDArray[Any]]  # what a session holds at first
 
     @staticmethod
-    def of(graph: Graph) -> "Source":
+    def of(graph: Graph, overwrites: int = 0) -> "Source":
         """One entry point without state, which takes the graph's inputs in order and gives a tuple."""
         names = tuple(f"input{number}" for number in range(len(graph.inputs)))
-        returns = take_apart(graph.outputs, "result", [])
+        returns = take_apart(results := graph.outputs[: len(graph.outputs) - overwrites], "result", [])
         sizes = {size.key: size for node in graph.inputs for size in node.shape if isinstance(size, Dim)}
-        counts = len(graph.outputs), tuple(sizes.values())
-        entry = EntryPoint("a jitted function", dict.fromkeys(names, LEAF), returns, names, *counts, (), (), ())
+        counts = len(results), tuple(sizes.values())
+        entry = EntryPoint(
+            "a jitted function", dict.fromkeys(names, LEAF), returns, names, *counts, (), (), (), overwrites
+        )
         return Source(graph, (entry,), {})
 
     def __iter__(self) -> Iterator[tuple[EntryPoint, Graph]]:
         inputs, outputs = self.graph.inputs, self.graph.outputs
         for entry in self.entries:
-            taken, given = len(entry.inputs) + len(entry.reads), entry.outputs + len(entry.writes)
+            taken, given = len(entry.inputs) + len(entry.reads), entry.outputs + entry.overwrites + len(entry.writes)
             yield entry, Graph(inputs[:taken], outputs[:given])
             inputs, outputs = inputs[taken:], outputs[given:]

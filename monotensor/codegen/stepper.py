@@ -6,62 +6,20 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from monotensor.codegen.kernels.assemble import assemble
-from monotensor.codegen.kernels.fusion import fuse
-from monotensor.codegen.kernels.groups import PLACING, ROW_WISE, UPDATES, Group
+from monotensor.codegen.cut import Cut, nodes_within
 from monotensor.codegen.kernels.kinds import Product, RowWise
 from monotensor.codegen.kernels.scratch import stages
-from monotensor.codegen.kernels.views import COPY, is_reshape, viewed
 from monotensor.codegen.memory import aligned, byte_size
 from monotensor.codegen.steps import Branch, Check, Launch, Loop, Place, Step, temporary
-from monotensor.tensors.control import COND, SCAN
+from monotensor.codegen.undo import saved, undoing, updates_between
+from monotensor.tensors.control import COND, SCAN, WHILE
 from monotensor.tensors.graph import CONSTANT, INPUT, PROJECT, Graph, Node
 from monotensor.tensors.ops import Type
-from monotensor.tensors.symbolic import Dim, Size, product, same
+from monotensor.tensors.symbolic import Dim, Size, same
 
 
 def _leaf(like: Node | Type) -> Node:
     return Node(INPUT, (), {}, like.shape, like.dtype)
-
-
-class _Cut:
-    """A graph cut into launches and control-flow nodes, each with the nodes in its buffers.
-
-    An update of a value that nothing reads afterwards is its `heir`: it takes over the buffer instead of copying it.
-    """
-
-    def __init__(self, graph: Graph, bindings: int | None) -> None:
-        results: dict[Node, None] = {}
-        for node in graph.outputs:
-            if viewed(node).op in (PROJECT, *PLACING, *ROW_WISE) and is_reshape(node) and viewed(node) not in results:
-                node = viewed(node)  # which is stored in any case, and so might as well be stored here
-            placed = node in results or node.op in (INPUT, CONSTANT)
-            results[Node(COPY, (node,), {}, node.shape, node.dtype) if placed else node] = None
-        self.graph = replace(graph, outputs=tuple(results))
-        self.units: list[tuple[Launch | Node, tuple[Node, ...]]] = []
-        fusion, copies = fuse(self.graph, bindings), {}
-        for unit in fusion.units:
-            if not isinstance(unit, Group):
-                self.units.append((unit, unit.operands))
-            elif not same(product(unit.root.shape), 0):
-                kernel, nodes = assemble(unit, with_scratch=bindings is None)
-                fused = tuple(dict.fromkeys(node for node, _ in reversed(unit.members.values())))
-                if unit.target.op in (*UPDATES, COPY) and not unit.indirect and not fused:
-                    copies[len(self.units)] = unit.root, unit.target
-                self.units.append((Launch(kernel, (), unit.target, fused, fusion.stored[unit.target]), nodes))
-        last_use = {node: number for number, (_, nodes) in enumerate(self.units) for node in nodes}
-        self.heir = {
-            old: new
-            for number, (old, new) in copies.items()
-            if last_use[old] == number and old.op is not CONSTANT and old not in results
-        }
-
-    def is_updated_in_place(self, number: int) -> bool:
-        """Whether an output is the input with the same number after updates, and so can have its buffer."""
-        node = self.graph.inputs[number]
-        while node in self.heir:
-            node = self.heir[node]
-        return node is self.graph.outputs[number]
 
 
 class Stepper:
@@ -76,9 +34,36 @@ class Stepper:
 
     def steps(self, graph: Graph, inputs: Sequence[Place], outputs: Sequence[Place]) -> list[Step]:
         """The steps that compute a graph's outputs into their places, none of which is an input's."""
-        return self._placed(_Cut(graph, self._bindings), inputs, outputs)
+        return self._placed(Cut(graph, self._bindings), inputs, outputs)
 
-    def _placed(self, cut: _Cut, inputs: Sequence[Place], outputs: Sequence[Place]) -> list[Step]:
+    def renewing(
+        self, graph: Graph, inputs: Sequence[Place], results: Sequence[Place], old: Sequence[int]
+    ) -> list[Step]:
+        """The steps of an entry point. The outputs after its results replace the inputs with the numbers in `old`.
+
+        They are written in place where that is safe. The others are computed aside, and copied over the old at the end.
+        """
+        count = len(results)
+        new = {at: x for at, x in zip(old, graph.outputs[count:], strict=True) if x is not graph.inputs[at]}
+        # The check in a while loop would return with some updates made and others not.
+        undoes = self._bindings is None and all(node.op is not WHILE for node in nodes_within(graph.nodes))
+        chains = {at: updates_between(graph.inputs[at], x) for at, x in new.items() if undoes}
+        kept = {update: saved(update) for chain in chains.values() for update in chain}
+        notes = {update: [temporary(byte_size(x)) for x in nodes] for update, nodes in kept.items()}
+        whole = replace(graph, outputs=(*graph.outputs[:count], *new.values(), *itertools.chain(*kept.values())))
+        cut = Cut(whole, self._bindings, dict(enumerate(new, count)), list(kept))
+        aside = {at: temporary(byte_size(new[at])) for n, at in enumerate(new, count) if n not in cut.in_place}
+        undo = [
+            step
+            for at in chains
+            for update in (() if at in aside else chains[at])
+            for step in self.steps(undoing(update), [inputs[at], *notes[update]], [inputs[at]])
+        ]
+        outputs = [*results, *[aside.get(at, inputs[at]) for at in new], *itertools.chain(*notes.values())]
+        steps = [Check(tuple(undo)) if isinstance(step, Check) else step for step in self._placed(cut, inputs, outputs)]
+        return steps + self.copies([new[at] for at in aside], list(aside.values()), [inputs[at] for at in aside])
+
+    def _placed(self, cut: Cut, inputs: Sequence[Place], outputs: Sequence[Place]) -> list[Step]:
         known = dict(zip((*cut.graph.inputs, *cut.graph.outputs), (*inputs, *outputs), strict=True))
 
         def place_of(node: Node) -> Place:
@@ -94,6 +79,8 @@ class Stepper:
             if isinstance(unit, Node):
                 taken = {x.attributes["index"]: place_of(x) for x in cut.graph.users[unit] if x.op is PROJECT}
                 steps += self._control(unit, list(buffers), taken)
+            elif isinstance(unit, Check):
+                steps.append(unit)
             elif len(buffers) != 2 or buffers[0] is not buffers[1]:  # else it would copy a buffer onto itself
                 launch = replace(unit, buffers=buffers)
                 on_cpu = self._bindings is None
@@ -124,11 +111,11 @@ class Stepper:
         (body,), count, counter = bodies, node.attributes["carries"], next(self._counters)
         given, ys = operands[count:], {index: taken[index] for index in taken if index >= count}
         carries = body.inputs[:count]
-        cut = _Cut(
+        cut = Cut(
             replace(body, outputs=(*body.outputs[:count], *[body.outputs[index] for index in ys])), self._bindings
         )
         # A carry has two buffers, which the steps read and write in turn, unless it is only updated.
-        halves = [0 if cut.is_updated_in_place(i) else aligned(byte_size(x)) for i, x in enumerate(carries)]
+        halves = [0 if cut.inherits(i, i) else aligned(byte_size(x)) for i, x in enumerate(carries)]
         wholes = [temporary(size + byte_size(x)) for size, x in zip(halves, carries, strict=True)]
 
         def half(turn: Size) -> list[Place]:

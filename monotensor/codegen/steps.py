@@ -41,7 +41,9 @@ class Launch:
 
 @dataclass(frozen=True)
 class Check:
-    """Return if a kernel has failed. State is written only after one, so a failed call leaves it as it was."""
+    """Return if a kernel has failed. State is written after one, or put back by its `undo`, so it is then as it was."""
+
+    undo: tuple[Step, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +68,8 @@ Step: TypeAlias = Launch | Check | Loop | Branch
 
 def blocks(step: Step) -> tuple[tuple[Step, ...], ...]:
     """The lists of steps inside a step."""
+    if isinstance(step, Check):
+        return (step.undo,)
     if isinstance(step, Loop):
         return step.body, step.after
     return (step.if_true, step.if_false) if isinstance(step, Branch) else ()

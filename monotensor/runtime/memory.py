@@ -11,9 +11,9 @@ _HUGE_PAGE = 2 << 20
 _WORTH_A_HUGE_PAGE = 512 << 10  # from here on, small pages make lines collide in the second-level cache
 
 
-def allocate(size: int, purpose: str) -> NDArray[np.uint8]:
-    """Zeroed bytes. They are private to a process after a fork."""
-    huge = size >= _WORTH_A_HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE")
+def allocate(size: int, purpose: str, *, many: bool = False) -> NDArray[np.uint8]:
+    """Zeroed bytes. They are private to a process after a fork. One of `many` is not rounded up to a huge page."""
+    huge = not many and size >= _WORTH_A_HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE")
     try:
         if huge:
             pages = mmap.mmap(-1, size + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)

@@ -52,11 +52,19 @@ class Backend(FloatTensorOps, IntTensorOps, BoolTensorOps, ModuleOps):
         """A tensor for one call of a compiled function, after which the caller may write to the array again."""
         return self.from_numpy(array.copy())
 
+    def reserve(self, x: AnyTensor, shared: bool) -> AnyTensor:
+        """The value of a `State`, as a tensor that a compiled function may overwrite. If `shared`, others hold `x`.
+
+        By default no function overwrites anything, so `x` will do.
+        """
+        return x
+
     def compile(self, graph: Graph, updated: int = 0) -> Callable[[Sequence[AnyTensor]], list[AnyTensor]]:
         """The graph as a function of this backend's tensors, which several threads may call at once.
 
         The caller has checked their types and sizes. The last `updated` outputs are the new values of the last
-        `updated` inputs. By default the graph is replayed, one operation at a time.
+        `updated` inputs, which come from `reserve`; if the call fails, those are as they were.
+        By default the graph is replayed, one operation at a time.
         """
         from monotensor.tensors.graph import replay
         from monotensor.tensors.selection import use_backend

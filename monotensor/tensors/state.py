@@ -3,6 +3,7 @@
 from typing import Any
 
 from monotensor.runtime.errors import DTypeError, ShapeError
+from monotensor.tensors.claims import CLAIMS, wait_for
 from monotensor.tensors.dispatch import TRANSFORM
 from monotensor.tensors.functions.creation import tensor
 from monotensor.tensors.functions.operands import SCALARS, is_tensor, promoted
@@ -26,7 +27,10 @@ class State:
     @property
     def value(self) -> AnyTensor:
         transform = TRANSFORM.get()
-        return self.stored if transform is None else transform.read(self)
+        if transform is not None:
+            return transform.read(self)
+        value = self.stored  # which, now that it is held here, no call will start to overwrite
+        return wait_for(lambda: self.stored, self) if CLAIMS else value
 
     @value.setter
     def value(self, value: Any) -> None:

@@ -8,6 +8,7 @@ from typing import Any, final
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from monotensor.backends.ndarray.ownership import is_private, private_copy
 from monotensor.backends.ndarray.table import TABLE
 from monotensor.runtime.threads import check_threads, default_threads
 from monotensor.tensors.backend import Spelling, TableBackend
@@ -51,6 +52,9 @@ class NdArray(TableBackend):
         return array
 
     borrow = from_numpy  # a program's results never share memory with its inputs
+
+    def reserve(self, x: AnyTensor, shared: bool) -> AnyTensor:
+        return x if not shared and is_private(x) else Tensor(private_copy(x.native), self, x.shape, x.dtype)
 
     def compile(self, graph: Graph, updated: int = 0) -> Callable[[Sequence[AnyTensor]], list[AnyTensor]]:
         from monotensor.backends.ndarray.compiled import Compiled

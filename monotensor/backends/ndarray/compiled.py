@@ -1,4 +1,4 @@
-"""A graph as a native program that takes and gives tensors."""
+"""A graph as a native program that takes and gives tensors, and updates `State` in place."""
 
 from collections.abc import Sequence
 from typing import final
@@ -17,10 +17,12 @@ from monotensor.tensors.tensor import AnyTensor, Tensor
 @final
 class Compiled:
     def __init__(self, graph: Graph, updated: int, backend: NdArray) -> None:
-        self._backend, self.plan = backend, plan_program(Source.of(optimise(graph, backend)))
+        self._backend, self.plan = backend, plan_program(Source.of(optimise(graph, backend), updated))
+        self._fixed = len(graph.inputs) - updated
         loaded = native.load(self.plan, native.lay_out_weights(self.plan), host_target(), backend.threads)
         self._run = Session(loaded.program).__call__
 
     def __call__(self, inputs: Sequence[AnyTensor]) -> list[AnyTensor]:
         backend = self._backend
-        return [Tensor(x, backend, x.shape, x.dtype) for x in self._run(*[x.native for x in inputs])]
+        results = [Tensor(x, backend, x.shape, x.dtype) for x in self._run(*[x.native for x in inputs])]
+        return [*results, *inputs[self._fixed :]]

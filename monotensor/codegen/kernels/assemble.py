@@ -1,11 +1,12 @@
 """Turns a fused group into a kernel: a formula over as few and as plain axes as possible."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 
 from monotensor.codegen.kernels import formula
-from monotensor.codegen.kernels.formula import Expr, offsets, substituted
+from monotensor.codegen.kernels.drafts import Draft, Numbering
+from monotensor.codegen.kernels.formula import Expr, bundled, offsets, rebuilt, substituted
 from monotensor.codegen.kernels.groups import ROW_WISE, Anchor, Group, Use
 from monotensor.codegen.kernels.kinds import (
     Attention,
@@ -51,11 +52,10 @@ from monotensor.tensors.symbolic import (
 
 
 class _Formulas:
-    """The expressions of one group, and the stored nodes that they read."""
+    """The expressions of one group."""
 
-    def __init__(self, group: Group) -> None:
-        self.group = group
-        self.reads: dict[Node, int] = {}
+    def __init__(self, group: Group, numbers: Numbering) -> None:
+        self.group, self._numbers = group, numbers
         self._made: dict[object, Expr] = {}
 
     def of(self, use: Use) -> Expr:
@@ -77,7 +77,9 @@ class _Formulas:
         group, combine = self.group, self.group.target.attributes.get("combine", "set")
         indices = self._lookups(sum(group.lookups))
         if combine != "set":
-            old = formula.Element(value.dtype, group.store, 0, parts=self._lookups(group.store))
+            old = formula.Element(
+                value.dtype, group.store, self._numbers[group.target], parts=self._lookups(group.store)
+            )
             value = formula.Apply(value.dtype, combine, parts=(old, value))
         return formula.Apply(value.dtype, "first", parts=(value, *indices))
 
@@ -97,8 +99,7 @@ class _Formulas:
         node, dtype = use.node, use.node.dtype
         if use.key not in self.group.members:
             offset = flatten(use.index, node.shape)
-            buffer = self.reads.setdefault(node, len(self.reads) + 1)
-            return formula.Element(dtype, offset, buffer, parts=self._lookups(offset))
+            return formula.Element(dtype, offset, self._numbers[node], parts=self._lookups(offset))
         if (node.op in ROW_WISE and node is self.group.target) or (
             self.group.anchor is not None and node is self.group.anchor.node
         ):
@@ -133,18 +134,43 @@ def _is_below_peak(node: Node) -> bool:
     return peak.op in (Backend.peak, Backend.max) and peak.operands[0] is x
 
 
-def assemble(group: Group, with_scratch: bool) -> tuple[Kernel, tuple[Node, ...]]:
-    """The kernel, and the nodes in its buffers."""
-    formulas = _Formulas(group)
+def _is_row_wise(group: Group) -> bool:
+    return group.root.op in ROW_WISE and group.root is group.target
+
+
+def draft_of(group: Group, numbers: Numbering) -> Draft:
+    formulas = _Formulas(group, numbers)
     value = formulas.of(Use(group.root, coordinates(group.axes), group.axes))
-    operands = [formulas.of(operand) for operand in group.anchor.operands] if group.anchor else []
-    row_wise = group.root.op in ROW_WISE and group.root is group.target
-    if row_wise:
-        operands = [formulas.of(operand) for operand in next(iter(group.members.values()))[1]]
-    value = formulas.placed(value) if group.indirect else value
+    uses = (
+        group.anchor.operands if group.anchor else next(iter(group.members.values()))[1] if _is_row_wise(group) else []
+    )
+    operands = tuple([formulas.of(use) for use in uses])
+    kernel = Map((), formulas.placed(value) if group.indirect else value, group.store, group.axes)
+    if group.inner is not None and not _is_row_wise(group):
+        along = group.axes[len(group.outer) :]
+        kernel = _moved(kernel, group.outer, along, unflatten(group.inner, extents(along)))
+    write = formula.Write(kernel.value.dtype, kernel.store, numbers[group.target], parts=(kernel.value,))
+    fused = tuple(dict.fromkeys(node for node, _ in reversed(group.members.values())))
+    return Draft(group, kernel.axes, (write,), operands, fused)
+
+
+def assemble(draft: Draft, node_in: Callable[[int], Node], with_scratch: bool) -> tuple[Kernel, tuple[Node, ...]]:
+    """The kernel, and the nodes in its buffers. `node_in` gives the node for each of the draft's buffers."""
+    group, main, buffers = draft.group, (draft.row_writes or draft.writes)[0], Numbering()
+
+    def renumbered(expr: Expr) -> Expr:
+        if isinstance(expr, formula.Element | formula.Write):
+            return replace(expr, buffer=buffers[node_in(expr.buffer)])
+        return expr
+
+    renumbered(main)  # so that it is number 0
+    others = [write for write in draft.writes if write is not main]
+    value = bundled([*main.parts, *others]) if others else main.parts[0]
+    value, *operands = rebuilt(bundled([value, *draft.operands]), renumbered).parts
+    row_wise = _is_row_wise(group)
     scratch = [Node(INPUT, (), {}, *each) for each in scratch_for(group.root)] if row_wise and with_scratch else []
-    nodes = (group.target, *formulas.reads, *scratch)
-    kernel = Map(tuple(node.dtype for node in nodes), value, group.store, group.axes)
+    nodes = (*buffers, *scratch)
+    kernel = Map(tuple(node.dtype for node in nodes), value, main.offset, draft.axes)
     if group.anchor is not None:
         return _anchored(kernel, group.anchor, operands), nodes
     if group.inner is None:
@@ -155,8 +181,6 @@ def assemble(group: Group, with_scratch: bool) -> tuple[Kernel, tuple[Node, ...]
         return _fourier(kernel, group.root, group.inner, operands), nodes
     if row_wise:
         return _row_wise(kernel, group.root, group.inner, operands[0]), nodes
-    along = group.axes[len(group.outer) :]
-    kernel = _moved(kernel, group.outer, along, unflatten(group.inner, extents(along)))
     kernel = _tidied(kernel)
     return Reduce(kernel.buffers, kernel.value, kernel.store, kernel.axes, group.inner), nodes
 

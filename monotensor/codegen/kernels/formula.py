@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -45,6 +45,13 @@ class Position(Located):
 @dataclass(frozen=True, eq=False)
 class Element(Located):
     """The element at the offset in the kernel's buffer number `buffer`."""
+
+    buffer: int
+
+
+@dataclass(frozen=True, eq=False)
+class Write(Located):
+    """Its one part, which is a further result of the kernel: it goes to the offset in buffer number `buffer`."""
 
     buffer: int
 
@@ -97,12 +104,22 @@ def offsets(*roots: Expr) -> list[Size]:
     return [expr.offset for expr in walk(*roots) if isinstance(expr, Located)]
 
 
-def substituted(root: Expr, values: Mapping[Variable, Size]) -> Expr:
+def bundled(exprs: Sequence[Expr]) -> Expr:
+    """One expression that has the value of the first, and computes them all."""
+    return Apply(exprs[0].dtype, "first", parts=tuple(exprs))
+
+
+def rebuilt(root: Expr, change: Callable[[Expr], Expr]) -> Expr:
+    """The formula with each subexpression changed, after its parts."""
     new: dict[Expr, Expr] = {}
     for expr in walk(root):
-        copy = replace(expr, parts=tuple(new[part] for part in expr.parts))
-        new[expr] = replace(copy, offset=substitute(copy.offset, values)) if isinstance(copy, Located) else copy
+        parts = tuple([new[part] for part in expr.parts])
+        new[expr] = change(expr if parts == expr.parts else replace(expr, parts=parts))
     return new[root]
+
+
+def substituted(root: Expr, values: Mapping[Variable, Size]) -> Expr:
+    return rebuilt(root, lambda x: replace(x, offset=substitute(x.offset, values)) if isinstance(x, Located) else x)
 
 
 _CYCLES = dict.fromkeys(("divide", "sqrt"), 6) | dict.fromkeys(("floor_divide", "remainder", "pow", "threefry"), 40)
@@ -120,7 +137,7 @@ def cycles(name: str) -> int:
 
 def cost(exprs: Iterable[Expr]) -> int:
     """Roughly the cycles that these expressions take for one vector, without their parts."""
-    return sum(cycles(expr.name) if isinstance(expr, Apply) else isinstance(expr, Element) for expr in exprs)
+    return sum(cycles(expr.name) if isinstance(expr, Apply) else isinstance(expr, Element | Write) for expr in exprs)
 
 
 def describe(named: Mapping[str, Expr], show: Callable[[Size], str]) -> list[str]:
@@ -134,6 +151,8 @@ def describe(named: Mapping[str, Expr], show: Callable[[Size], str]) -> list[str
                 text = repr(value)
             case Element(_, offset, buffer):
                 text = f"b{buffer}[{show(offset)}]"
+            case Write(_, offset, buffer):
+                text = f"b{buffer}[{show(offset)}] = {parts}"
             case Position(_, offset):
                 text = show(offset)
             case Lookup(_, variable, wraps):

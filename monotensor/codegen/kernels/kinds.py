@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import cached_property
 
-from monotensor.codegen.kernels.formula import Expr, describe
+from monotensor.codegen.kernels.formula import Expr, Write, describe, walk
 from monotensor.codegen.kernels.spectra import Transform
 from monotensor.codegen.kernels.stencils import Matrix
 from monotensor.codegen.kernels.views import Axis
@@ -22,6 +22,16 @@ class Kernel:
     @property
     def exprs(self) -> dict[str, Expr]:
         return {field.name: x for field in fields(self) if isinstance(x := getattr(self, field.name), Expr)}
+
+    @cached_property
+    def writes(self) -> tuple[Write, ...]:
+        """Its further results, which are part of `value`."""
+        return tuple(expr for expr in walk(self.value) if isinstance(expr, Write))
+
+    @property
+    def written(self) -> set[int]:
+        """The buffers that it writes. It reads one of them only where it is about to write."""
+        return {0, *[write.buffer for write in self.writes]}
 
     def describe(self, show: Callable[[Size], str] = str) -> str:
         others = [(field.name, getattr(self, field.name)) for field in fields(self)[4:]]

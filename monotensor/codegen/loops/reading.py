@@ -14,6 +14,7 @@ from monotensor.codegen.kernels.formula import (
     Lookup,
     Position,
     Result,
+    Write,
     cost,
     offsets,
     walk,
@@ -112,6 +113,8 @@ class Point:
                 self._place[variable] = bound = self._k.bind(index, variable.extent)
                 self._scattered |= {bound} if index.lanes > 1 else set()
                 return index
+            case Write():
+                return parts[0]
             case Apply(dtype, name):
                 return lower(self._k, name, dtype, *parts)
         raise AssertionError(f"the schedule has not provided {expr}")
@@ -177,16 +180,23 @@ class Point:
         return None
 
     def store(self, value: Value | None = None) -> None:
-        """Write the kernel's value, or another one, to where this point's result belongs."""
-        k, kernel, lanes = self._k, self._reader.kernel, self._strip.lanes
-        value = k.splat(self.value(kernel.value) if value is None else value, lanes)
-        offset = self.offset(kernel.store)
+        """Write the kernel's results, or else another value in place of its first. All are computed before any is."""
+        kernel = self._reader.kernel
+        self._write(0, kernel.store, self.value(kernel.value) if value is None else value)
+        for write in kernel.writes if value is None else ():
+            self._write(write.buffer, write.offset, self.value(write))
+
+    def _write(self, number: int, at: Size, value: Value) -> None:
+        k, buffer, lanes, offset = self._k, self._reader.buffers[number], self._strip.lanes, self.offset(at)
         step, first = self._strided(offset)
+        if step == 0 and value.lanes < lanes:
+            k.store(buffer, first, value)
+            return
+        value = k.splat(value, lanes)
         if step is not None and 1 < step <= _LONGEST_SKIP and self._strip.mask is None and not k.target.is_gpu:
             for start in range(0, step * lanes, lanes):  # whole vectors, with the gaps masked
                 spread = k.shuffle(value, value, [(start + lane) // step for lane in range(lanes)])
                 mask = k.constant([(start + lane) % step == 0 for lane in range(lanes)], bool_)
-                k.store(self._reader.buffers[0], first + start, spread, mask)
+                k.store(buffer, first + start, spread, mask)
             return
-        at = first if step == 1 or lanes == 1 else self._each_lane(offset)
-        k.store(self._reader.buffers[0], at, value, self._strip.mask)
+        k.store(buffer, first if step == 1 or lanes == 1 else self._each_lane(offset), value, self._strip.mask)

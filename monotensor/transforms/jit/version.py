@@ -1,7 +1,8 @@
 """One compiled version of a jitted function, and the conditions under which it stands for the function."""
 
-import threading
 from collections.abc import Callable, Sequence
+from sys import getrefcount
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from monotensor.runtime.trees import LEAF, put_together, take_apart
 from monotensor.tensors import random
 from monotensor.tensors.annotations import call_checked
 from monotensor.tensors.backend import Backend
+from monotensor.tensors.claims import claim, release
 from monotensor.tensors.dispatch import backend_for
 from monotensor.tensors.dtypes import as_dtype
 from monotensor.tensors.functions.operands import as_tensor, filled, is_tensor
@@ -25,8 +27,6 @@ from monotensor.tensors.tracer import Tracer
 from monotensor.transforms.jit.bindings import Bindings, find_bindings
 from monotensor.transforms.jit.calls import Call
 from monotensor.transforms.tracing import check_nothing_escaped, frozen_node, settled
-
-_WRITING = threading.RLock()  # calls that write State take turns, so that none loses what another wrote
 
 
 class Version:
@@ -106,6 +106,7 @@ class Version:
 
     def compile(self) -> None:
         self._program = self.backend.compile(self._graph, len(self.written))
+        self._claimed = frozenset(self.written)
         del self._graph
 
     def sizes(self, shapes: Sequence[Shape]) -> dict[Variable, Size] | None:
@@ -133,7 +134,7 @@ class Version:
         if self._numbers:
             host = get_backend("ndarray")
             inputs += [lift(filled(host, (), numbers[place], dtype)) for place, dtype in self._numbers]
-        inputs += [lift(state.stored) for state in self.read]
+        inputs += [lift(state.value) for state in self.read]
         results = self._update(inputs) if self.written else self._program(inputs)
         if self._only_tensors:
             return results[0] if self._returns is LEAF else put_together(self._returns, iter(results))
@@ -142,13 +143,33 @@ class Version:
         return put_together(self._returns, iter(leaves))
 
     def _update(self, inputs: list[AnyTensor]) -> list[AnyTensor]:
-        with _WRITING:
-            results = self._program([*inputs, *[self.backend.lift(state.stored) for state in self.written]])
-            for state, new in zip(self.written, results[self._results :], strict=True):
-                state.stored, state.untrained = self.homes[state].lift(new), False
+        backend, reserve = self.backend, self.backend.reserve
+        try:
+            claim(self._claimed)
+            given = []
+            for state in self.written:
+                shared, old = _holders(state) != _ALONE, state.stored
+                if old.backend is not backend:
+                    given.append(reserve(backend.lift(old), True))
+                    continue
+                given.append(own := reserve(old, shared))
+                if own is not old:  # now, so that an interrupt just after the call finds all updated or none
+                    state.stored = own
+            results = self._program(inputs + given)
+            for state, old, new in zip(self.written, given, results[self._results :], strict=True):
+                state.untrained = False
+                if new is not old or self.homes[state] is not backend:
+                    state.stored = self.homes[state].lift(new)
+        finally:
+            release()
         return results[: self._results]
 
 
+def _holders(state: Any) -> int:
+    return getrefcount(state.stored)
+
+
+_ALONE = _holders(SimpleNamespace(stored=object()))
 _TENSOR = object()
 
 

@@ -162,7 +162,10 @@ class _Run:
                 case Launch():
                     with self.timed(step):
                         self.launch(step, value)
-                case Check():
+                case Check(undo):
+                    if undo:
+                        with f.when(f.load("i32", self.status).differs(0)):
+                            self.block(undo)
                     f.leave_unless(f.load("i32", self.status).equals(0), self.end)
                 case Branch(condition, if_true, if_false):
                     taken = self.is_true(condition)

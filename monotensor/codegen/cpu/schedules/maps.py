@@ -40,7 +40,7 @@ def row_tasks(
 
 def schedule_map(k: Builder, reader: Reader, kernel: Kernel) -> Size:
     outer, last = vector_axis(kernel.axes)
-    if outer and _is_narrow(kernel, reader.lanes):
+    if outer and not kernel.writes and _is_narrow(kernel, reader.lanes):
         _interleaved(k, reader, outer[:-1], outer[-1], last)
         return product(extents(kernel.axes)) * (reader.cost + 2) // reader.lanes
     across, transposed = _transposed_operands(kernel, reader.lanes)

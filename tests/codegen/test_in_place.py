@@ -1,0 +1,182 @@
+"""`State` is updated in place, in one pass, and neither a reader nor a failed call can tell."""
+
+import re
+import threading
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import monotensor as mt
+from monotensor import nn, optim
+
+START = np.arange(36, dtype=np.float32).reshape(6, 6) / 36
+
+
+def kinds(fast):
+    return re.findall(r"^ +kernel\d+  (\w+)", fast.explain(), re.MULTILINE)
+
+
+def workspace(fast):
+    return sum(size for name, size in fast.memory_ledger().items() if name.startswith("workspace"))
+
+
+def address(state):
+    return np.asarray(state.value).ctypes.data
+
+
+def swap(a, b, x, at):
+    a.value, b.value = b.value, a.value
+
+
+def transpose(a, b, x, at):
+    a.value = a.value.T + x
+    b.value = b.value[::-1] * 2
+
+
+def read_after_write(a, b, x, at):
+    old = a.value
+    a.value = old * 2 + x
+    b.value = b.value + a.value @ old
+    return old.sum(0) + a.value[at]
+
+
+def own_product(a, b, x, at):
+    a.value = a.value - a.value @ x * 0.1
+    b.value = b.value + x.T @ x
+
+
+def own_rows(a, b, x, at):
+    a.value = mt.softmax(a.value + x)
+    b.value = b.value - b.value.mean(0)
+
+
+def same_value(a, b, x, at):
+    a.value = b.value = a.value + b.value[at]
+    return a.value
+
+
+def cache(a, b, x, at):
+    a.value = mt.dynamic_update_slice(a.value, x[:2] + a.value[:2], (0, 0))
+    a.value = mt.dynamic_update_slice(a.value, x[2:3], (at, 0))
+    b.value = b.value.at[mt.stack([at % 3, at % 3])].add(a.value[:2])
+    return a.value[at] + b.value.sum(0)
+
+
+def shifted(a, b, x, at):
+    a.value = mt.concat([a.value[1:], x[at][None]])
+    b.value = mt.cond(at > 1, lambda: b.value.T, lambda: b.value + 1)
+
+
+def looped(a, b, x, at):
+    a.value = a.value.at[0].set(x[1])
+    count = mt.while_loop(lambda n: n < x[at, 0] * 0 + 2, lambda n: n + 1, mt.tensor(0))
+    b.value = mt.dynamic_update_slice(b.value, x[:1], (count, 0))
+
+
+@pytest.mark.parametrize(
+    "change", [swap, transpose, read_after_write, own_product, own_rows, same_value, cache, shifted, looped]
+)
+def test_a_program_changes_state_as_eager_code_does_or_not_at_all(change):
+    def made():
+        a, b = mt.State(START), mt.State(1 - START)
+        return a, b, lambda x, at: change(a, b, x, at)
+
+    (a, b, eager), (c, d, jitted), fast = made(), made(), mt.specialize(made()[2], START, np.int64(0))
+    jitted = mt.jit(jitted)
+    for at in (1, 4, 9, 2):
+        x, before = START[::-1] + at, (a.value, b.value)
+        try:
+            wanted = eager(mt.tensor(x), mt.tensor(at))
+        except IndexError:
+            a.value, b.value = before
+            for each in (jitted, fast):
+                with pytest.raises(IndexError):
+                    each(x, np.int64(at))
+        else:
+            for got in (jitted(x, np.int64(at)), fast(x, np.int64(at))):
+                assert got is wanted is None or np.allclose(got, wanted, rtol=1e-5)
+        for state, twin, name in ((a, c, "a"), (b, d, "b")):
+            assert_allclose(twin.value, state.value, rtol=1e-5, atol=1e-5)
+            assert_allclose(fast.get_state()[name], state.value, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("hold", [lambda x: x, np.asarray, lambda x: x.T[1:], lambda x: x.reshape(-1), mt.State])
+def test_a_buffer_is_overwritten_only_when_nothing_else_shares_it(hold):
+    p = mt.State(START)
+
+    @mt.jit
+    def step():
+        p.value += 1
+
+    step()
+    first = address(p)
+    step()
+    assert address(p) == first
+    old = hold(p.value)
+    values = np.array(getattr(old, "value", old))
+    step()
+    assert_array_equal(getattr(old, "value", old), values)
+    assert_allclose(p.value, START + 3, rtol=1e-6)
+
+
+def test_a_state_may_be_passed_to_the_function_that_updates_it():
+    p = mt.State(START)
+
+    @mt.jit
+    def step(x):
+        p.value += x.T
+
+    wanted = START
+    for _ in range(3):
+        step(p.value)
+        wanted = wanted + wanted.T
+    assert_array_equal(p.value, wanted)
+
+
+def test_another_thread_never_sees_half_an_update():
+    p, done = mt.State(np.zeros(1 << 18, np.float32)), threading.Event()
+
+    @mt.jit
+    def step():
+        p.value += 1
+
+    def train():
+        for _ in range(300):
+            step()
+        done.set()
+
+    step()
+    worker = threading.Thread(target=train)
+    worker.start()
+    while not done.is_set():
+        seen = np.asarray(p.value)
+        assert seen.min() == seen.max()
+        del seen
+        done.wait(1e-4)
+    worker.join()
+
+
+@pytest.mark.parametrize("rule", [optim.Adam, optim.AdamW, optim.RMSprop, lambda p: optim.SGD(p, momentum=0.9)])
+def test_an_update_is_one_pass_with_no_copy(rule):
+    p = mt.Param(np.ones((300, 70), np.float32))
+    optimizer = rule({"p": p})
+    fast = mt.specialize(lambda g: optimizer.step({"p": g}), p.value)
+    assert fast.explain().count("[300, 70]") == 2  # in the signature, and one kernel
+    assert workspace(fast) < 1024
+
+
+def test_a_cache_costs_only_the_part_that_is_written():
+    keys, values, length = *[mt.State(np.zeros((2, 4096, 16), np.float32)) for _ in "kv"], mt.State(0)
+
+    def decode(x):
+        keys.value = mt.dynamic_update_slice(keys.value, x, (0, length.value, 0))
+        values.value = mt.dynamic_update_slice(values.value, nn.relu(x), (0, length.value, 0))
+        length.value += 1
+        return mt.attention(x, keys.value, values.value, kv_length=length.value)
+
+    x = np.random.default_rng(0).standard_normal((3, 2, 1, 16), np.float32)
+    fast = mt.specialize(decode, x[0])
+    assert workspace(fast) < 2048
+    for token in x:
+        assert_allclose(fast(token), decode(mt.tensor(token)), rtol=1e-5, atol=1e-6)
