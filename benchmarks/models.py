@@ -81,6 +81,11 @@ def encoder(width: int, heads: int, layers: int) -> nn.Module:
 
 
 @cache
+def words() -> nn.Module:
+    return _seeded(nn.Sequential(nn.Embedding(20000, 96), *encoder(96, 3, 1)))
+
+
+@cache
 def cnn(height: int = 28, width: int = 28) -> nn.Module:
     stages = [(nn.Conv2d(*sizes, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)) for sizes in pairwise((1, 16, 32))]
     head = nn.Linear(32 * (height // 4) * (width // 4), 10)

@@ -78,12 +78,17 @@ def _turn(contender: Contender) -> float:
 
 
 def race(contenders: Mapping[str, Contender], expected: np.ndarray, rounds: int) -> dict[str, Timing]:
-    """Each contender's time, once all have given the expected result. Each round starts with a different one."""
+    """Each contender's time, once all have given the expected result."""
     tolerance = 1e-4 * np.abs(expected).max()
     for name, contender in contenders.items():
         np.testing.assert_allclose(
             contender.result(), expected, rtol=0, atol=tolerance, strict=True, err_msg=f"{name} gave a wrong result"
         )
+    return interleaved(contenders, rounds)
+
+
+def interleaved(contenders: Mapping[str, Contender], rounds: int) -> dict[str, Timing]:
+    """Each round starts with a different contender."""
     names = list(contenders)
     samples: dict[str, list[float]] = {name: [] for name in names}
     for first in range(rounds):
