@@ -18,6 +18,7 @@ ROOT = Path(__file__).parents[1]
         "docs/operations.md",
         "docs/layers.md",
         "docs/control-flow.md",
+        "docs/training.md",
         "docs/vision.md",
         "docs/artifacts.md",
     ],

@@ -153,7 +153,7 @@ class _Loop:
         if not math.isfinite(scores[0]):
             raise FloatingPointError(
                 f"the loss is {scores[0]} after {run}, and the weights may be spoilt; lower the rate, clip the "
-                "gradients, or look for NaN in the data"
+                "gradients, or find the cause by running `with mt.debug_nans():`"
             )
         run.batch += 1
         run.tally.add(batch, scores)
