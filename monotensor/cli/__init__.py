@@ -38,9 +38,9 @@ def specialize(
     model: Annotated[
         str | None,
         typer.Argument(
-            metavar="[MODULE:ATTRIBUTE]",
-            help="In a module or a .py file: a function, a Module, or a class or function that builds one. "
-            "Without it, the models in pyproject.toml that have changed.",
+            metavar="[MODULE:ATTRIBUTE | FILE.onnx]",
+            help="An ONNX file. Or, in a module or a .py file: a function, a Module, or a class or function that "
+            "builds one. Without it, the models in pyproject.toml that have changed.",
         ),
     ] = None,
     inputs: Annotated[
@@ -49,17 +49,23 @@ def specialize(
             "--input",
             metavar="NAME:DTYPE:SHAPE",
             help="An input, as in x:float32:batch,784. A name in the shape is a size given at run time. "
-            "Other inputs are read from their annotations.",
+            "Other inputs are read from their annotations, or from the ONNX file, which also knows the dtype.",
         ),
     ] = None,
     sizes: Annotated[
         list[str] | None,
-        typer.Option("--size", metavar="NAME=MIN..MAX", help="Bound a size, as in seq=1..512, or fix it: batch=1."),
+        typer.Option(
+            "--size", "--dim", metavar="NAME=MIN..MAX", help="Bound a size, as in seq=1..512, or fix it: batch=1."
+        ),
+    ] = None,
+    const: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="Fix an input of an ONNX file: sr=16000, axes=[0,1] or mask=mask.npy."),
     ] = None,
     backends: Annotated[
         list[str] | None, typer.Option("--backend", help="The backend, such as ndarray. Several give a package each.")
     ] = None,
-    name: Annotated[str | None, typer.Option(help="The package's name; by default, the attribute's.")] = None,
+    name: Annotated[str | None, typer.Option(help="The package's name; by default, the attribute's or file's.")] = None,
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to put the package in.")] = Path("build"),
     weights: Annotated[Path | None, typer.Option(help="A safetensors file to load into the Module.")] = None,
     random_weights: Annotated[
@@ -91,6 +97,7 @@ def specialize(
         name=name,
         inputs=inputs or (),
         sizes=sizes or (),
+        const=const or (),
         weights=weights,
         random_weights=random_weights,
         training=training or (),

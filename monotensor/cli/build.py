@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from monotensor.artifacts.deployment import Deployment, default_target
 from monotensor.artifacts.names import check_name
@@ -14,6 +15,7 @@ from monotensor.artifacts.zig import require_linker
 from monotensor.cli.inputs import parse_inputs, parse_sizes, specs_for
 from monotensor.cli.locate import locate
 from monotensor.cli.native import build_native
+from monotensor.cli.onnx import load_model
 from monotensor.cli.report import Report, UsageError
 from monotensor.cli.request import Request, parse_bytes
 from monotensor.cli.stamps import fingerprint, is_current, stamp
@@ -108,10 +110,12 @@ def _write(job: Job, source: Source, origin: str, report: Report) -> None:
 
 
 def _traced(request: Request, backend: Backend, report: Report) -> Source:
-    inputs, sizes = parse_inputs(request.inputs), parse_sizes(request.sizes)
+    inputs, sizes = parse_inputs(() if request.is_onnx else request.inputs), parse_sizes(request.sizes)
     report.stage(f"Loading {request.model}")
     random.seed(0)  # so that random weights do not depend on what was built before
-    model = locate(request.model, inputs)
+    if request.const and not request.is_onnx:
+        raise UsageError("--const is for an ONNX file; in Python, bind the argument with functools.partial")
+    model: Any = load_model(request) if request.is_onnx else locate(request.model, inputs)
     if request.weights is not None:
         owner = getattr(model, "__self__", model)
         if not isinstance(owner, Module):
@@ -121,7 +125,7 @@ def _traced(request: Request, backend: Backend, report: Report) -> Source:
     report.stage("Tracing")
     if isinstance(model, Mapping) and (inputs or sizes):
         raise UsageError(f"{request.model} is a dict of entry points with their own specs; drop --input and --size")
-    specs = [] if isinstance(model, Mapping) else specs_for(model, inputs, sizes, backend)
+    specs = [] if isinstance(model, Mapping) or request.is_onnx else specs_for(model, inputs, sizes, backend)
     if request.training and request.no_training:
         raise UsageError("--training and --no-training contradict each other; drop one")
     traced = trace(

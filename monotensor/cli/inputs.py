@@ -16,7 +16,7 @@ from monotensor.transforms.spec import Spec
 def parse_inputs(options: Sequence[str]) -> dict[str, Spec]:
     specs = {}
     for option in options:
-        match = re.fullmatch(r"([^:]+):([^:]+):([^:]*)", option)
+        match = re.fullmatch(r"(.+):([^:]+):([^:]*)", option)
         axes = [axis.strip() for axis in match[3].split(",")] if match and match[3] else []
         if not match or not all(re.fullmatch(r"[0-9]+|[^\W\d][^=]*", axis) for axis in axes):
             raise UsageError(

@@ -16,7 +16,9 @@ from monotensor.tensors.module import Module
 def split_reference(reference: str) -> tuple[str, str]:
     place, _, attribute = reference.rpartition(":")
     if not place or not attribute:
-        raise UsageError(f"name the model as module:attribute or file.py:attribute, not {reference!r}")
+        raise UsageError(
+            f"name the model as module:attribute or file.py:attribute, or give an .onnx file, not {reference!r}"
+        )
     return place, attribute
 
 

@@ -19,6 +19,7 @@ class Request:
     name: str | None = None
     inputs: Sequence[str] = ()
     sizes: Sequence[str] = ()
+    const: Sequence[str] = ()
     weights: Path | None = None
     random_weights: bool = False
     training: Sequence[str] = ()  # the entry points to trace in training mode
@@ -32,7 +33,13 @@ class Request:
     output: Path = Path("build")
 
     @property
+    def is_onnx(self) -> bool:
+        return self.model.lower().endswith(".onnx")
+
+    @property
     def package_name(self) -> str:
+        if self.is_onnx and self.name is None:
+            return "_".join(re.findall("[a-z0-9]+", Path(self.model).stem.lower()))
         return split_reference(self.model)[1].rpartition(".")[2].lower() if self.name is None else self.name
 
 

@@ -17,6 +17,11 @@ if TYPE_CHECKING:
     from monotensor.transforms.spec import Spec
 
 
+def require_onnx() -> None:
+    if find_spec("onnx") is None:
+        raise BackendError("reading ONNX files needs the onnx package; install it with pip install 'monotensor[onnx]'")
+
+
 def load_onnx(
     path: str | PathLike[str] | ModelProto,
     *,
@@ -29,8 +34,7 @@ def load_onnx(
     `dims` fixes or bounds sizes by name, `inputs` replaces the file's description of some inputs, and `const` gives
     some inputs a value for good. All that the file needs and monotensor lacks is listed in one `FormatError`.
     """
-    if find_spec("onnx") is None:
-        raise BackendError("reading ONNX files needs the onnx package; install it with pip install 'monotensor[onnx]'")
+    require_onnx()
     from monotensor.io.onnx.model import OnnxModel
     from monotensor.io.onnx.reading import read_model
 
