@@ -36,10 +36,9 @@ def command(tmp_path, monkeypatch):
 def test_the_artifact_takes_inputs_by_position_or_by_their_names(command, tmp_path):
     output = command("--const", "shape=[-1,3]", "--input", "z:batch,columns", "--dim", "columns=2")
     assert "z: float32[batch, 2]" in output
-    with imported(tmp_path / "build" / "my_model_v2") as package:
-        x, z = normal(5, 4), normal(3, 2)
-        for got in (package.run(x, z), package.run(z=z, **{AWKWARD: x})):
-            assert_same(got, [(x @ normal(4, 6)).reshape(10, 3), -z])
+    package, x, z = imported(tmp_path / "build" / "my_model_v2"), normal(5, 4), normal(3, 2)
+    for got in (package.run(x, z), package.run(z=z, **{AWKWARD: x})):
+        assert_same(got, [(x @ normal(4, 6)).reshape(10, 3), -z])
 
 
 def test_a_constant_may_come_from_a_file_and_a_name_may_hold_a_colon(command):

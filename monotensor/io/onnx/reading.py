@@ -41,6 +41,7 @@ def read_model(source: str | PathLike[str] | onnx.ModelProto) -> Model:
     try:
         if path is not None:
             proto.ParseFromString(path.read_bytes())
+            _escape_names(proto)
         if not (proto.graph.output and proto.opset_import):
             raise FormatError("it has no graph with outputs, or names no opset")
         functions = {(each.domain, each.name, each.overload): each for each in proto.functions}
@@ -48,12 +49,26 @@ def read_model(source: str | PathLike[str] | onnx.ModelProto) -> Model:
         graph = reader.graph(proto.graph, _Context(reader.opsets(proto.opset_import)))
         if graph.captured:
             raise FormatError(f"nothing in it gives {', '.join(map(repr, graph.captured[:_NAMES_SHOWN]))}")
-    except (DecodeError, UnicodeDecodeError):
+    except DecodeError:
         raise FormatError(f"{name} is not an ONNX file, or is truncated{_hint(path)}") from None
     except FormatError as error:
         raise FormatError(f"{name} is not a valid ONNX model: {error.message}") from None
     reader.raise_if_unsupported(name)
     return Model(graph, {x.name: declared_input(x) for x in proto.graph.input if x.name in graph.inputs})
+
+
+def _escape_names(message: Any) -> None:
+    """A name that is not UTF-8 arrives as bytes. It becomes text, with escapes."""
+    for each in message.DESCRIPTOR.fields:
+        if each.type == each.TYPE_MESSAGE and (each.is_repeated or message.HasField(each.name)):
+            for part in getattr(message, each.name) if each.is_repeated else [getattr(message, each.name)]:
+                _escape_names(part)
+        elif each.type == each.TYPE_STRING and each.is_repeated:
+            for at, text in enumerate(texts := getattr(message, each.name)):
+                if isinstance(text, bytes):
+                    texts[at] = text.decode(errors="backslashreplace")
+        elif each.type == each.TYPE_STRING and isinstance(text := getattr(message, each.name), bytes):
+            setattr(message, each.name, text.decode(errors="backslashreplace"))
 
 
 def _hint(path: Path | None) -> str:

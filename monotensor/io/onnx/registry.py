@@ -56,6 +56,7 @@ Number: TypeAlias = Annotated[float, _listed(numbers, single=True)]
 Array: TypeAlias = Annotated[NDArray[Any], _Reading(numbers, needed=True)]
 Operand: TypeAlias = Annotated[AnyTensor | float, _Reading(_literal)]  # a number if it is one constant
 Raw: TypeAlias = Annotated[Any, _Reading(lambda value: value)]  # any `Value`, as it is
+Setting: TypeAlias = Annotated[Any, _Reading(lambda value: value, needed=True)]  # the same, if it may decide a shape
 _TENSOR = _Reading(as_tensor)
 
 

@@ -138,7 +138,15 @@ def test_a_counted_loop_is_native():
     }"""
     proto = model(text, yes=True, start=normal(3), weight=normal(3, 3) / 2, **NUMBERS)
     fast = assert_agrees(proto, [normal(1, 3)], [normal(9, 3)])
-    assert [x.shape for x in (*fast(normal(0, 3)), *mt.load_onnx(proto)(normal(0, 3)))] == [(3,), (0, 3)] * 2
+    assert "scan(" in fast.explain("graph")
+
+
+def test_a_loop_may_have_no_steps():
+    text = """(float[2] x, int64 n) => (last, all) {
+        last, all = Loop(n, , x) <body = step (int64 i, bool go, float[2] h) => (bool go, new, new) { new = Neg(h) }>
+    }"""
+    for last, stacked in (mt.load_onnx(model(text))([1, 2], 0), mt.load_onnx(model(text), const={"n": -1})([1, 2])):
+        assert last.tolist() == [1, 2] and stacked.shape == (0, 2)
 
 
 def test_a_loop_stops_on_its_condition_or_its_count():

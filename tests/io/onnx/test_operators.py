@@ -29,7 +29,9 @@ def grouped(queries, past, last, total, *others, packed=False, **attributes):
     q, k, v = (normal(len(last), queries, n, seed=seed) for seed, n in enumerate((64, 32, 32)))
     cache = [normal(len(last), 2, past, 16, seed=seed) if past else None for seed in (1, 2)]
     inputs = [*([np.concatenate([q, k, v], 2), None, None] if packed else [q, k, v]), *cache, i32(last), i32(total)]
-    return one_node(MS + "GroupQueryAttention", [*inputs, *others], 3, constant=[6], num_heads=4, kv_num_heads=2, **attributes)
+    return one_node(
+        MS + "GroupQueryAttention", [*inputs, *others], 3, constant=[6], num_heads=4, kv_num_heads=2, **attributes
+    )
 
 
 def packed_matmul(bits, zeros):

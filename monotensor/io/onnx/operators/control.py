@@ -10,7 +10,7 @@ from monotensor.io.onnx.graph import Body
 from monotensor.io.onnx.registry import Raw, operator
 from monotensor.io.onnx.values import Known, UnknownValueError, Value, as_result, as_tensor, elements, numbers
 from monotensor.runtime.errors import DTypeError, ShapeError
-from monotensor.tensors.symbolic import KNOWLEDGE, Size, maximum
+from monotensor.tensors.symbolic import KNOWLEDGE, Size, maximum, resolve, same, variables
 from monotensor.tensors.tensor import AnyTensor
 
 MOST_UNROLLED = 1024  # steps of a traced loop whose shapes change from one to the next
@@ -75,12 +75,24 @@ def _unrolled(body: Body, count: Any, going: Value, initial: Sequence[Value]) ->
     return *carried, *stacked
 
 
+def _next(carried: Sequence[Any], results: list[Value]) -> list[Any]:
+    """The carried values after a step. Asked to keep a shape that doubles, the trace would solve for a size of 0."""
+    new: list[Any] = as_result(results)
+    for old, x in zip(carried, new, strict=True):
+        if isinstance(x, list) or isinstance(old, list):
+            raise ShapeError("it carries a sequence, so its number of steps must be known to trace it")
+        pairs = zip(map(resolve, old.shape), map(resolve, x.shape), strict=False)
+        if any(not same(a, b) and variables(a) & variables(b) for a, b in pairs):
+            raise ShapeError(f"a value that it carries must keep its shape, but {old.shape} becomes {x.shape}")
+    return new
+
+
 def _counted(body: Body, count: Size, checked: bool, initial: Sequence[Value]) -> tuple[Value, ...]:
     def step(carried: list[Any], number: AnyTensor) -> tuple[list[Any], list[Any]]:
         again, *results = body([number, _TRUE, *carried])
         if checked and not _truth(again):
             raise _MayStopError
-        return as_result(results[: len(initial)]), as_result(results[len(initial) :])
+        return _next(carried, results[: len(initial)]), as_result(results[len(initial) :])
 
     last, stacked = mt.scan(step, as_result(list(initial)), mt.arange(count))
     return *last, *stacked
@@ -95,7 +107,7 @@ def _open_ended(body: Body, limit: Value, going: Value, initial: Sequence[Value]
 
     def step(state: list[Any]) -> list[Any]:
         again, *results = body([state[0], _TRUE, *state[2:]])
-        return [state[0] + 1, state[1] if going is None else as_tensor(again).reshape(()), *as_result(results)]
+        return [state[0] + 1, state[1] if going is None else as_tensor(again).reshape(()), *_next(state[2:], results)]
 
     first = as_tensor(_TRUE if going is None else going).reshape(())
     return tuple(mt.while_loop(test, step, [mt.tensor(0), first, *as_result(list(initial))])[2:])

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import monotensor as mt
-from monotensor.io.onnx.registry import Array, Int, Number, Raw, operator
+from monotensor.io.onnx.registry import Array, Int, Number, Setting, operator
 from monotensor.io.onnx.values import Known, UnknownValueError, as_tensor, numbers
 from monotensor.nn.resizing import as_index, taps_around
 from monotensor.tensors.tensor import AnyTensor
@@ -46,7 +46,7 @@ def _overlaps(lows: NDArray[Any], highs: NDArray[Any]) -> Any:
 @operator("RoiAlign", since=16)
 def roi_align(
     x: AnyTensor,
-    rois: Raw,
+    rois: Setting,
     images: AnyTensor,
     *,
     coordinate_transformation_mode: Literal["half_pixel", "output_half_pixel"] = "half_pixel",
@@ -81,7 +81,7 @@ def roi_align(
     return mt.moveaxis(pooled, -1, 1)
 
 
-def _most_samples(rois: Raw, column: int, scale: float) -> int:
+def _most_samples(rois: Setting, column: int, scale: float) -> int:
     """Without a sampling ratio, each bin has a sample for each pixel that it spans."""
     if (boxes := numbers(rois)) is None:
         raise UnknownValueError("without a sampling_ratio, its regions must be known to trace it", [1])
@@ -89,5 +89,5 @@ def _most_samples(rois: Raw, column: int, scale: float) -> int:
 
 
 @operator("RoiAlign")
-def uncentred_roi_align(x: AnyTensor, rois: Raw, images: AnyTensor, **options: Any) -> AnyTensor:
+def uncentred_roi_align(x: AnyTensor, rois: Setting, images: AnyTensor, **options: Any) -> AnyTensor:
     return roi_align(x, rois, images, **{"coordinate_transformation_mode": "output_half_pixel", **options})
