@@ -45,9 +45,13 @@ CASES = {
     "hardmax 11": one_node("Hardmax", [IMAGE], opset=11, axis=-2),
     "clip 7": one_node("Clip", [IMAGE], opset=7, min=-0.5),
     "pad 7": one_node("Pad", [IMAGE], opset=7, pads=[0, 0, 1, -2, 0, 0, 2, 1], value=1.5),
-    "pad reflects what is left": one_node("Pad", [IMAGE, i64([0, 0, -2, 1, 0, 0, 3, -1])], constant=[1], mode="reflect"),
+    "pad reflects what is left": one_node(
+        "Pad", [IMAGE, i64([0, 0, -2, 1, 0, 0, 3, -1])], constant=[1], mode="reflect"
+    ),
     "slice 7": one_node("Slice", [IMAGE], opset=7, starts=[1, -3], ends=[1000, -1], axes=[1, 3]),
-    "slice back from before the start": one_node("Slice", [IMAGE, *i64([[-9], [-99], [2], [-1]])], constant=[1, 2, 3, 4]),
+    "slice back from before the start": one_node(
+        "Slice", [IMAGE, *i64([[-9], [-99], [2], [-1]])], constant=[1, 2, 3, 4]
+    ),
     "split 7": one_node("Split", [IMAGE], 2, opset=7, axis=2, split=[3, 4]),
     "squeeze 7": one_node("Squeeze", [IMAGE[:1, :, :1]], opset=7, axes=[2]),
     "unsqueeze 11": one_node("Unsqueeze", [IMAGE], opset=11, axes=[-1, 1]),
@@ -59,15 +63,28 @@ CASES = {
     "upsample 7": one_node("Upsample", [IMAGE], opset=7, scales=[1.0, 1.0, 1.5, 2.0], mode="linear"),
     "upsample 9": one_node("Upsample", [IMAGE, f32([1, 1, 2, 3])], opset=9, constant=[1]),
     "resize 10": one_node("Resize", [IMAGE, f32([1, 1, 0.6, 1.5])], opset=10, constant=[1]),
-    "resize 11 with empty scales": one_node("Resize", [IMAGE, f32([]), f32([]), i64([2, 4, 5, 9])], opset=11, constant=[1, 2, 3]),
+    "resize 11 with empty scales": one_node(
+        "Resize", [IMAGE, f32([]), f32([]), i64([2, 4, 5, 9])], opset=11, constant=[1, 2, 3]
+    ),
     "resize by whole factors": resize([1, 1, 2, 3], mode="linear"),
     "resize to copies": resize([1, 1, 3, 2]),
     "resize rounding down": resize([1, 1, 2, 2], nearest_mode="floor"),
     "resize channels last": resize([1, 2, 2, 1], mode="linear", coordinate_transformation_mode="pytorch_half_pixel"),
-    "roi align 10": one_node("RoiAlign", [IMAGE, f32([[0, 1, 4.5, 9], [2, 2, 2, 3]]), i64([1, 0])], opset=10, constant=[1], output_height=2, output_width=3),
+    "roi align 10": one_node(
+        "RoiAlign",
+        [IMAGE, f32([[0, 1, 4.5, 9], [2, 2, 2, 3]]), i64([1, 0])],
+        opset=10,
+        constant=[1],
+        output_height=2,
+        output_width=3,
+    ),
     "conv same": one_node("Conv", [IMAGE, normal(6, 2, 2, 3)], group=2, strides=[2, 2], auto_pad="SAME_LOWER"),
-    "transposed conv same": one_node("ConvTranspose", [IMAGE, normal(4, 2, 3, 4)], strides=[2, 3], auto_pad="SAME_UPPER"),
-    "uneven pool": one_node("AveragePool", [IMAGE], kernel_shape=[3, 3], strides=[2, 2], pads=[1, 0, 0, 2], ceil_mode=1, count_include_pad=1),
+    "transposed conv same": one_node(
+        "ConvTranspose", [IMAGE, normal(4, 2, 3, 4)], strides=[2, 3], auto_pad="SAME_UPPER"
+    ),
+    "uneven pool": one_node(
+        "AveragePool", [IMAGE], kernel_shape=[3, 3], strides=[2, 2], pads=[1, 0, 0, 2], ceil_mode=1, count_include_pad=1
+    ),
     "dilated pool": one_node("AveragePool", [IMAGE], kernel_shape=[2, 3], dilations=[3, 2], pads=[1, 1, 1, 2]),
     "pool indices by column": one_node("MaxPool", [IMAGE], 2, kernel_shape=[2, 3], storage_order=1),
     "rnn": recurrent("RNN", 1, i32([5, 3]), activations=["LeakyRelu", "Softsign"], activation_alpha=[0.2]),
@@ -83,29 +100,58 @@ CASES = {
     "quick gelu": one_node(MS + "QuickGelu", [TEXT]),
     "skip norm": one_node(MS + "SkipLayerNormalization", [TEXT, KEYS, *normal(3, 16)], ["y", "", "", "sum"]),
     "skip rms": one_node(MS + "SkipSimplifiedLayerNormalization", [TEXT, KEYS, VECTOR], ["y", "", "", "sum"]),
-    "embed": one_node(MS + "EmbedLayerNormalization", [MASK * 3, 1 - MASK, *normal(3, 6, 16), VECTOR, -VECTOR, MASK], 3),
+    "embed": one_node(
+        MS + "EmbedLayerNormalization", [MASK * 3, 1 - MASK, *normal(3, 6, 16), VECTOR, -VECTOR, MASK], 3
+    ),
     "fused matmul": one_node(MS + "FusedMatMul", [TEXT, KEYS], alpha=0.5, transB=1),
     "fused matmul of batches": one_node(MS + "FusedMatMul", [normal(3, 2, 5), TEXT], transBatchA=1),
-    "fused gemm": one_node(MS + "FusedGemm", [TEXT[0], KEYS[0]], transB=1, activation="LeakyRelu", activation_alpha=0.3),
-    "fused conv": one_node(MS + "FusedConv", [IMAGE, normal(4, 4, 1, 1), normal(4), IMAGE], activation="Clip", activation_params=[0.0, 2.0]),
-    "dynamic matmul": one_node(MS + "DynamicQuantizeMatMul", [TEXT, BYTES[:48].reshape(16, 3), f32(0.01), np.uint8(120), normal(3)]),
+    "fused gemm": one_node(
+        MS + "FusedGemm", [TEXT[0], KEYS[0]], transB=1, activation="LeakyRelu", activation_alpha=0.3
+    ),
+    "fused conv": one_node(
+        MS + "FusedConv", [IMAGE, normal(4, 4, 1, 1), normal(4), IMAGE], activation="Clip", activation_params=[0.0, 2.0]
+    ),
+    "dynamic matmul": one_node(
+        MS + "DynamicQuantizeMatMul", [TEXT, BYTES[:48].reshape(16, 3), f32(0.01), np.uint8(120), normal(3)]
+    ),
     "4 bits": packed_matmul(4, None),
     "4 bits with zeros": packed_matmul(4, BYTES[:12].reshape(6, 2)),
     "8 bits": packed_matmul(8, BYTES[:18].reshape(6, 3)),
     "attention by lengths": one_node(MS + "Attention", [TEXT, normal(16, 48), normal(48), i32([3, 5])], num_heads=2),
-    "attention by ends and starts": one_node(MS + "Attention", [TEXT, normal(16, 48), normal(48), i32([4, 5, 1, 0])], num_heads=2),
-    "attention of uneven widths": one_node(MS + "Attention", [TEXT, normal(16, 24), normal(24), MASK, None, SCORES], num_heads=2, qkv_hidden_sizes=[6, 6, 12]),
-    "attention with a past": one_node(MS + "Attention", [TEXT, normal(16, 48), normal(48), None, np.stack([PAST, -PAST])], 2, num_heads=2, unidirectional=1),
+    "attention by ends and starts": one_node(
+        MS + "Attention", [TEXT, normal(16, 48), normal(48), i32([4, 5, 1, 0])], num_heads=2
+    ),
+    "attention of uneven widths": one_node(
+        MS + "Attention",
+        [TEXT, normal(16, 24), normal(24), MASK, None, SCORES],
+        num_heads=2,
+        qkv_hidden_sizes=[6, 6, 12],
+    ),
+    "attention with a past": one_node(
+        MS + "Attention",
+        [TEXT, normal(16, 48), normal(48), None, np.stack([PAST, -PAST])],
+        2,
+        num_heads=2,
+        unidirectional=1,
+    ),
     "heads": one_node(MS + "MultiHeadAttention", [TEXT, KEYS, -KEYS, normal(48), MASK, SCORES], num_heads=2, scale=0.2),
     "heads across": one_node(MS + "MultiHeadAttention", [TEXT, PAST, -PAST], num_heads=2),
-    "heads with a past": one_node(MS + "MultiHeadAttention", [TEXT, KEYS, -KEYS, None, None, None, PAST, -PAST], 3, num_heads=2, unidirectional=1),
+    "heads with a past": one_node(
+        MS + "MultiHeadAttention", [TEXT, KEYS, -KEYS, None, None, None, PAST, -PAST], 3, num_heads=2, unidirectional=1
+    ),
     "grouped prompt": grouped(5, 0, [4, 4], 5),
     "grouped step": grouped(1, 4, [4, 4], 5, *ANGLES, do_rotary=1, packed=True),
     "grouped chunk in a window": grouped(3, 4, [6], 7, *ANGLES, do_rotary=1, rotary_interleaved=1, local_window_size=3),
     "grouped capped": grouped(2, 4, [5], 6, softcap=2.0),
     "rotary": one_node(MS + "RotaryEmbedding", [normal(2, 5, 32), i64([3]), *ANGLES]),
-    "rotary in part": one_node(MS + "RotaryEmbedding", [normal(2, 2, 5, 24), i64(MASK), *ANGLES], num_heads=2, rotary_embedding_dim=16, interleaved=1),
-}  # fmt: skip
+    "rotary in part": one_node(
+        MS + "RotaryEmbedding",
+        [normal(2, 2, 5, 24), i64(MASK), *ANGLES],
+        num_heads=2,
+        rotary_embedding_dim=16,
+        interleaved=1,
+    ),
+}
 
 
 @pytest.mark.parametrize("name", CASES)
