@@ -17,7 +17,7 @@ def as_gradients(what: str, grads: Mapping[Key, AnyTensor]) -> dict[Key, AnyTens
     if not isinstance(grads, Mapping) or not grads:
         found = "an empty one" if isinstance(grads, Mapping) else f"a {type(grads).__name__}"
         hint = "; unpack `grads, loss = ...` first" if isinstance(grads, tuple) else ""
-        raise DTypeError(f"{what} needs a dict of gradients, from mt.grad(f, model.parameters()), not {found}{hint}")
+        raise DTypeError(f"{what} needs a dict of gradients, from mt.grad(f, model.parameters())(), not {found}{hint}")
     return {key: as_tensor(grad) for key, grad in grads.items()}
 
 

@@ -7,7 +7,7 @@ from typing import Any, final
 
 from monotensor.optim.checks import check_range
 from monotensor.runtime.errors import DTypeError, OptionError
-from monotensor.tensors.dispatch import TRANSFORM
+from monotensor.tensors.dispatch import TRANSFORM, Transform
 from monotensor.tensors.dtypes import Float, kind_of
 from monotensor.tensors.functions.creation import tensor
 from monotensor.tensors.functions.operands import is_tensor
@@ -28,8 +28,8 @@ class Follower(State):
 
     @property
     def stored(self) -> AnyTensor:
-        home = self.leader.stored.backend
-        if self._stored.backend is not home and TRANSFORM.get() is None:
+        here, home = self._stored.backend, self.leader.stored.backend
+        if here is not home and TRANSFORM.get() is None and not isinstance(here, Transform):
             self._stored = home.lift(self._stored)
         return self._stored
 
@@ -47,8 +47,8 @@ class Parameters(UserDict[str, State]):
         params = given.parameters() if isinstance(given, Module) else given
         if not isinstance(params, Mapping):
             raise DTypeError(
-                f"an optimiser needs parameters by name, as model.parameters() gives, not a {type(params).__name__}; "
-                "for options that differ between them, add groups=[{'params': model.head, 'lr': 0.1}]"
+                f"an optimiser needs parameters by name, as model.parameters() gives, not a {type(params).__name__}"
+                + "; for options that differ, add groups=[{'params': model.head, 'lr': 0.1}]" * isinstance(params, list)
             )
         if not params:
             raise OptionError("an optimiser needs at least one parameter; are they all frozen?")

@@ -76,6 +76,8 @@ class Optimizer(Rated, ABC):
     ) -> None:
         self.check()
         check_range(clip_value=clip_value or 0, clip_norm=clip_norm or 0)
+        if 0 in (clip_value, clip_norm):
+            raise OptionError("clipping at 0 would leave no gradient; None is no clipping")
         check_count(accumulate=accumulate)
         if schedule is not None and not callable(schedule):
             raise DTypeError(f"schedule must be a function of the step, as optim.cosine_decay(100), not {schedule!r}")
@@ -194,7 +196,10 @@ class Optimizer(Rated, ABC):
     def _new_group(self, given: Mapping[str, Any]) -> Group:
         if not isinstance(given, Mapping) or "params" not in given:
             raise DTypeError(f"a group is a dict such as {{'params': '*.bias', 'weight_decay': 0}}, not {given!r}")
-        own = inspect.signature(type(self)).parameters.keys() & vars(self).keys() - {"params"}
+        own = inspect.signature(type(self)).parameters.keys() & vars(self).keys() - {
+            "params",
+            *Shared.__optional_keys__,
+        }
         allowed = sorted(own | {"lr", "maximize", "schedule"})
         options = {key: value for key, value in given.items() if key not in ("params", "lr")}
         if unknown := [key for key in options if key not in allowed]:

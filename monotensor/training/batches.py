@@ -53,7 +53,12 @@ class Batches:
             if any(x.shape[:1] != (examples,) for x in self._arrays):
                 raise ShapeError(f"the arrays must have one length, not the shapes {[x.shape for x in self._arrays]}")
             self.count = examples // size if drop_last else -(-examples // size)
-            self.layout = {"examples": examples, "batch_size": int(size), "shuffle": bool(shuffle)}
+            self.layout = {
+                "examples": examples,
+                "batch_size": int(size),
+                "batches": self.count,
+                "shuffle": bool(shuffle),
+            }
         elif isinstance(data, str | Mapping) or not (isinstance(data, Iterable) or callable(data)):
             raise DTypeError(
                 "the data must be a tuple of arrays, an iterable of such tuples, or a function from the epoch's "
@@ -69,9 +74,13 @@ class Batches:
         return (self._converted(_columns("a batch", batch)) for batch in source)
 
     def _slices(self, generator: np.random.Generator, skip: int) -> Iterator[Batch]:
-        order = generator.permutation(len(self._arrays[0])) if self._shuffle else None
-        for at in range(skip, self.count or 0):
-            rows = slice(at * self._size, (at + 1) * self._size)
+        examples, count = len(self._arrays[0]), self.count or 0
+        order = generator.permutation(examples) if self._shuffle else None
+        # Shuffled, the short batch comes first: a model that cannot take it, as batch norm cannot one example, says so
+        # before an epoch is spent, and no epoch ends on a noisy update.
+        start = examples - count * self._size if self._shuffle else 0
+        for at in range(skip, count):
+            rows = slice(max(start + at * self._size, 0), start + (at + 1) * self._size)
             yield [x[rows] if order is None else x[order[rows]] for x in self._arrays]
 
     def _converted(self, batch: Batch) -> Batch:

@@ -22,7 +22,6 @@ from monotensor.training.metrics import Metric, Objective, Step, in_mode, tally_
 from monotensor.training.runs import Checkpoint, History, Run
 from monotensor.training.terminal import Display, deferred_interrupt, in_words
 from monotensor.transforms.grad import grad
-from monotensor.transforms.jit import jit
 
 
 def fit(
@@ -69,13 +68,22 @@ def fit(
     else:
         run = Run(random.bits().item(), batches.layout)
     with deferred_interrupt() as interrupt, display.bar, in_mode(model, training=True):
-        steps = _training_step(objective, optimizer, compile), objective.scorer(compile)
-        loop = _Loop(run, objective, optimizer, *steps, display, interrupt, file, checkpoint_every)
+        step = objective.prepared(_training_step(objective, optimizer), compile)
+        score = objective.prepared(objective.scores, compile)
+        loop = _Loop(run, objective, optimizer, step, score, display, interrupt, file, checkpoint_every)
         enough = False
         while run.epoch < epochs and not enough and not interrupt.is_set():
-            if loop.epoch(f"Epoch {run.epoch + 1}/{epochs}", batches, held_out):
-                enough = bool(on_epoch and on_epoch(run.history))
-            loop.save()
+            title, started = f"Epoch {run.epoch + 1}/{epochs}", time.perf_counter()
+            row = loop.train(title, batches)
+            try:  # whatever fails from here on, the training is kept
+                if held_out and not interrupt.is_set():
+                    row |= loop.validate(held_out)
+                if not interrupt.is_set():
+                    run.next_epoch(row | {"lr": run.lr})
+                    display.say(f"{title}  {in_words(row)}  ({time.perf_counter() - started:.1f} s)")
+                    enough = bool(on_epoch and on_epoch(run.history))
+            finally:
+                loop.save()
     if interrupt.is_set():
         run.history.interrupted = True
         display.say(f"Stopped after {run}" + (f"; {file.path} has the run so far" if file else ""))
@@ -90,14 +98,14 @@ def _check_optimizer(optimizer: Optimizer, model: Module) -> None:
         raise OptionError(f"the optimiser's {strangers[0]} is not this model's; make it from model.parameters()")
 
 
-def _training_step(objective: Objective, optimizer: Optimizer, compile: bool) -> Step:
+def _training_step(objective: Objective, optimizer: Optimizer) -> Step:
     def step(batch: Batch) -> AnyTensor:
         params = {name: param for name, param in optimizer.params.items() if not param.frozen}
         grads, scores = grad(objective, params, has_aux=True)(batch)
         optimizer.step(grads)
         return as_tensor(scores)
 
-    return jit(step) if compile else step
+    return step
 
 
 @final
@@ -117,26 +125,23 @@ class _Loop:
         if self.file:
             self.file.write(self.run)
 
-    def epoch(self, title: str, batches: Batches, held_out: Batches | None) -> bool:
-        """Train and validate for the rest of an epoch. False if that was interrupted."""
-        run, started = self.run, time.perf_counter()
-        self.display.start(title, run.batch, batches.count)
+    def train(self, title: str, batches: Batches) -> dict[str, float]:
+        """The means of the epoch, after its remaining batches or until an interrupt."""
+        self.display.start(title, self.run.batch, batches.count)
         for batch in self._remaining(batches):
-            self._train(batch)
+            self._learn(batch)
             if self.interrupt.is_set():
-                return False
-        row = run.tally.means(self.objective.names)
-        if held_out:
-            stream = random.state.value
-            wanted = takewhile(lambda _: not self.interrupt.is_set(), held_out.epoch(run.epoch))
+                break
+        return self.run.tally.means(self.objective.names)
+
+    def validate(self, held_out: Batches) -> dict[str, float]:
+        stream = random.state.value
+        try:
+            wanted = takewhile(lambda _: not self.interrupt.is_set(), held_out.epoch(self.run.epoch))
             tally = tally_of(self.objective.model, self.score, wanted)
+        finally:
             random.state.value = stream  # so training draws the same however much was validated
-            if self.interrupt.is_set():
-                return False
-            row |= tally.means([f"val_{name}" for name in self.objective.names])
-        run.next_epoch(row | {"lr": run.lr})
-        self.display.say(f"{title}  {in_words(row)}  ({time.perf_counter() - started:.1f} s)")
-        return True
+        return {} if self.interrupt.is_set() else tally.means([f"val_{name}" for name in self.objective.names])
 
     def _remaining(self, batches: Batches) -> Iterator[Batch]:
         run, stream = self.run, random.state.value
@@ -148,7 +153,7 @@ class _Loop:
         random.state.value = stream
         return rest
 
-    def _train(self, batch: Batch) -> None:
+    def _learn(self, batch: Batch) -> None:
         run, scores = self.run, self.step(batch).tolist()
         if not math.isfinite(scores[0]):
             raise FloatingPointError(

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, final
 
-from monotensor.runtime.errors import DTypeError, OptionError, ShapeError
+from monotensor.runtime.errors import BoundsError, DTypeError, OptionError, ShapeError
 from monotensor.tensors.dtypes import Float, kind_of
 from monotensor.tensors.functions.operands import as_float, as_tensor, is_tensor
 from monotensor.tensors.functions.shapes import stack
@@ -61,11 +61,23 @@ class Objective:
             raise ShapeError(f"the loss must be one number, not shape {scores[0].shape}; reduce it with .mean()")
         return scores[0], stack([as_float(score).mean() for score in scores])
 
-    def scorer(self, compile: bool) -> Step:
-        def score(batch: Batch) -> AnyTensor:
-            return self(batch)[1]
+    def scores(self, batch: Batch) -> AnyTensor:
+        return self(batch)[1]
 
-        return jit(score) if compile else score
+    def prepared(self, step: Step, compile: bool) -> Step:
+        """A step as it is run. A program knows only that an index is out of range, so eager code is asked which."""
+        fast = jit(step)
+
+        def explained(batch: Batch) -> AnyTensor:
+            try:
+                return fast(batch)
+            except BoundsError as error:
+                failure = error
+            with in_mode(self.model, training=False):
+                self(batch)
+            raise failure
+
+        return explained if compile else step
 
 
 @final
@@ -119,4 +131,4 @@ def evaluate(
 ) -> dict[str, float]:
     """The mean of the loss and of each metric over the data, in evaluation mode. The arguments are as for `fit`."""
     batches, objective = Batches(data, model, batch_size), Objective(model, loss, metrics)
-    return tally_of(model, objective.scorer(compile), batches.epoch(0)).means(objective.names)
+    return tally_of(model, objective.prepared(objective.scores, compile), batches.epoch(0)).means(objective.names)

@@ -179,6 +179,19 @@ def test_state_follows_its_parameter():
     assert adam.exp_avg["bias"].value.tolist() == pytest.approx([0.1, 0.1])
 
 
+def test_one_optimiser_for_each_member_of_an_ensemble():
+    def member(rate):
+        layer = nn.Linear(2, 1)
+        adam = optim.Adam(layer)
+        adam.lr = rate
+        return layer, adam
+
+    layers, adams = mt.vmap(member)(mt.tensor([0.5, 0.25, 0.0]))
+    before = layers.bias.value
+    mt.vmap(lambda: adams.step({"bias": mt.ones(1)}), in_states=layers, out_states=adams)()
+    np.testing.assert_allclose(before - layers.bias.value, [[0.5], [0.25], [0]], atol=1e-6)
+
+
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 def test_a_copy_updates_its_own_model(duplicate):
     params, sgd = descent(momentum=0.5, schedule=optim.warm_up(2))
@@ -198,6 +211,7 @@ def test_a_copy_updates_its_own_model(duplicate):
         (lambda p: optim.Adam(p, betas=0.9), "two numbers"),
         (lambda p: optim.Adam(p, accumulate=0), "accumulate must be"),
         (lambda p: optim.Adam(p, schedule=0.1), "schedule must be"),
+        (lambda p: optim.Adam(p, clip_norm=0), "None is no clipping"),
         (lambda p: optim.Adam({}), "at least one"),
         (lambda p: optim.Adam(list(p.values())), "by name"),
         (lambda p: optim.Adam({"n": mt.State(1)}), "of floats"),

@@ -40,8 +40,9 @@ def test_it_learns_and_compiles_to_the_eager_run(capsys):
 def test_each_epoch_has_every_example_in_a_new_order():
     batches = seen(np.arange(10.0), epochs=2, batch_size=4)
     first, second = np.concatenate(batches).reshape(2, 10).tolist()
-    assert list(map(len, batches)) == [4, 4, 2] * 2
+    assert list(map(len, batches)) == [2, 4, 4] * 2
     assert sorted(first) == sorted(second) == list(range(10)) and first != second
+    assert list(map(len, seen(np.arange(10.0), batch_size=4, drop_last=True))) == [4, 4]
     assert seen((mt.arange(5.0),), batch_size=2, shuffle=False, drop_last=True) == [[0, 1], [2, 3]]
 
 
@@ -106,6 +107,7 @@ def test_the_bar_of_a_terminal(monkeypatch, capsys):
         ({"data": (np.ones((2, 6)), ["cat", "dog"])}, "must hold numbers"),
         ({"data": (np.ones((0, 6)), np.ones(0, int))}, "at least one example"),
         ({"data": np.ones((4, 6))}, "inputs, targets"),
+        ({"data": (np.ones((2, 6)), np.array([1, 3]))}, "from 0 to 2, but one is 3"),
         ({"data": []}, "no batch"),
         ({"data": [{"x": 1}]}, "a batch must be a tuple"),
         ({"data": "train.csv"}, "not a str"),

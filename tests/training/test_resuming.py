@@ -62,6 +62,16 @@ def test_a_finished_run_can_be_lengthened_or_started_again(whole, path):
     assert train(path, source, epochs=1, resume=False)["loss"] == history["loss"][:1]
 
 
+@pytest.mark.parametrize(
+    "mistake", [{"validation": (np.ones((2, 5)), [0, 1])}, {"on_epoch": lambda history: history[0]}]
+)
+def test_a_mistake_after_an_epoch_loses_no_training(whole, path, mistake):
+    with pytest.raises((mt.ShapeError, KeyError)):
+        train(path, whole[0], **mistake)
+    assert load_file(path)["optimizer.steps"] == 6
+    assert_resumes_to(whole, path)
+
+
 def test_half_an_epoch_needs_the_same_batches(path):
     def stop(epoch):
         yield blobs(16)
