@@ -19,6 +19,7 @@ ROOT = Path(__file__).parents[1]
         "docs/layers.md",
         "docs/control-flow.md",
         "docs/training.md",
+        "docs/gradients.md",
         "docs/vision.md",
         "docs/artifacts.md",
     ],

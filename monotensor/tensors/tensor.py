@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 from typing_extensions import TypeVar
 
-from monotensor.runtime.errors import DTypeError, ShapeError
+from monotensor.runtime.errors import DTypeError, ShapeError, TraceError
 from monotensor.tensors.backend import Backend
-from monotensor.tensors.dispatch import TRANSFORM, Handle, Transform
+from monotensor.tensors.dispatch import TRANSFORM, Handle, Transform, is_known
 from monotensor.tensors.dtypes import Float, Int, Kind, kind_of
 from monotensor.tensors.functions import (
     creation,
@@ -98,6 +98,11 @@ class Tensor(Handle, Generic[B, D, K]):
         return np.array(self.backend.to_numpy(self), order="C")
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        if isinstance(self.backend, Transform) and self.backend.differentiates and is_known(self):
+            raise TraceError(
+                "a tensor that is being differentiated was turned into an array, which would lose its gradient; "
+                "join tensors with mt.stack, or say that this is meant with .numpy() or .detach()"
+            )
         values = self.backend.to_numpy(self).view()
         values.flags.writeable = False
         return np.array(values, dtype, copy=copy)

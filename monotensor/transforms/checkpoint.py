@@ -8,6 +8,7 @@ from typing import ParamSpec, TypeVar, final
 from monotensor.tensors import control
 from monotensor.tensors.control import Body, Tensors
 from monotensor.tensors.dispatch import TRANSFORM
+from monotensor.tensors.nans import WATCHED
 from monotensor.tensors.tensor import AnyTensor
 from monotensor.tensors.tracer import Tracer
 from monotensor.transforms.autodiff import Autodiff, linearised
@@ -74,7 +75,7 @@ def checkpoint(fn: Callable[P, R]) -> Callable[P, R]:
         top = TRANSFORM.get()
         stack = takewhile(lambda each: not isinstance(each, Tracer), top.stack() if top else ())
         tape = next((each for each in stack if isinstance(each, Autodiff)), None)
-        if tape is None:
+        if tape is None or WATCHED.get() is not None:  # `debug_nans` needs each step on the tape
             return fn(*args, **kwargs)
         around, stretch = tape.diverted, _Stretch(tape)
         tape.diverted = stretch

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import compress
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from monotensor.runtime.errors import TraceError
 from monotensor.tensors import control
@@ -15,17 +15,18 @@ from monotensor.tensors.ops import Control, Gradients, constant
 from monotensor.tensors.symbolic import Size
 from monotensor.transforms.autodiff import Autodiff, linearised
 from monotensor.transforms.custom import CUSTOM
-from monotensor.transforms.dependence import Flags, reached
-from monotensor.transforms.tape import Backward, Cotangents, or_zeros
+from monotensor.transforms.dependence import Flags, reached, union
+from monotensor.transforms.tape import Cotangents, or_zeros
 
 T = TypeVar("T")
+_WayBack: TypeAlias = Callable[[Cotangents, Flags], Gradients]  # it is told which operands want a gradient
 
 
 def _carries_gradient(node: Node) -> bool:
     return kind_of(node.dtype) is Float and node.op.gradient is not constant
 
 
-def spread(items: Iterable[T], flags: Sequence[bool]) -> list[T | None]:
+def _spread(items: Iterable[T], flags: Sequence[bool]) -> list[T | None]:
     """The items at the places that are flagged."""
     supply = iter(items)
     return [next(supply) if flag else None for flag in flags]
@@ -36,8 +37,8 @@ def _body_gradients(body: Graph, values: Tensors, wanted: Flags, seeds: Cotangen
 
 
 def _scan(
-    values: Tensors, wanted: Flags, *, bodies: tuple[Graph], carries: int, xs: int, length: Size, reverse: bool
-) -> tuple[Tensors, Backward]:
+    values: Tensors, *, bodies: tuple[Graph], carries: int, xs: int, length: Size, reverse: bool
+) -> tuple[Tensors, _WayBack]:
     """The way forward keeps the carries that each step starts from. The way back is a scan in the other direction."""
     (body,), first_fixed = bodies, carries + xs
     sequences, fixed = values[carries:first_fixed], values[first_fixed:]
@@ -46,13 +47,13 @@ def _scan(
     )
     results, history = kept[: len(body.outputs)], kept[len(body.outputs) :]
 
-    def backward(arrived: Cotangents) -> Gradients:
+    def backward(arrived: Cotangents, wanted: Flags) -> Gradients:
         last = list(compress(or_zeros(arrived[:carries], values[:carries]), wanted))
         totals = [zeros_like(x) for x in compress(fixed, wanted[first_fixed:])]
         seeded, count = [g is not None for g in arrived[carries:]], len(last) + len(totals)
 
         def step(given: Tensors) -> Tensors:
-            seeds = spread(given, wanted[:carries]) + spread(given[count + first_fixed :], seeded)
+            seeds = _spread(given, wanted[:carries]) + _spread(given[count + first_fixed :], seeded)
             found = _body_gradients(body, given[count : count + first_fixed] + fixed, wanted, seeds)
             parts = found[len(found) - len(totals) :]
             sums = [total + part for total, part in zip(given[len(last) : count], parts, strict=True)]
@@ -60,34 +61,34 @@ def _scan(
 
         rows = [*history, *sequences, *[g for g in arrived[carries:] if g is not None]]
         found = control.scan(step, last + totals, rows, length, not reverse)
-        return spread(found[: len(last)] + found[count:] + found[len(last) : count], wanted)
+        return _spread(found[: len(last)] + found[count:] + found[len(last) : count], wanted)
 
     return results, backward
 
 
-def _cond(values: Tensors, wanted: Flags, *, bodies: tuple[Graph, Graph]) -> tuple[Tensors, Backward]:
-    def backward(arrived: Cotangents) -> Gradients:
+def _cond(values: Tensors, *, bodies: tuple[Graph, Graph]) -> tuple[Tensors, _WayBack]:
+    def backward(arrived: Cotangents, wanted: Flags) -> Gradients:
         def branch(body: Graph, _: Tensors) -> Tensors:
             return _body_gradients(body, values[1:], wanted[1:], arrived)
 
-        return spread(control.cond(values[0], *[partial(branch, body) for body in bodies]), wanted)
+        return _spread(control.cond(values[0], *[partial(branch, body) for body in bodies]), wanted)
 
     return COND.run(run_body, values, bodies=bodies), backward
 
 
-def _while(values: Tensors, wanted: Flags, **attributes: Any) -> tuple[Tensors, Backward]:
+def _while(values: Tensors, **attributes: Any) -> tuple[Tensors, _WayBack]:
     error = TraceError(
         "a traced while_loop cannot be differentiated, since the number of steps to keep is unknown; use mt.scan with "
         "a largest length and mt.cond inside, give the loop a rule with mt.custom_vjp, or use mt.stop_gradient"
     )
 
-    def backward(arrived: Cotangents) -> Gradients:
+    def backward(arrived: Cotangents, wanted: Flags) -> Gradients:
         raise error
 
     return WHILE.run(run_body, values, **attributes), backward
 
 
-_RULES: dict[Control, Callable[..., tuple[Tensors, Backward]]] = {SCAN: _scan, COND: _cond, WHILE: _while}
+_RULES: dict[Control, Callable[..., tuple[Tensors, _WayBack]]] = {SCAN: _scan, COND: _cond, WHILE: _while}
 
 
 def differentiated(tape: Autodiff, op: Control, operands: Tensors, **attributes: Any) -> Tensors:
@@ -96,10 +97,17 @@ def differentiated(tape: Autodiff, op: Control, operands: Tensors, **attributes:
     tracked, values = [slot is not None for slot in tape.slots(operands)], tape.values(operands)
     if op is CUSTOM and any(tracked):
         return run(operands)
-    wanted, live = reached(op, tracked, attributes, _carries_gradient)
+    varying, live = reached(op, tracked, attributes, _carries_gradient)
     with tape.suspended():
         if not any(live):
             return run(values)
-        values, backward = _RULES[op](values, wanted, **attributes)
+        values, way_back = _RULES[op](values, **attributes)
+
+    def backward(arrived: Cotangents) -> Gradients:
+        """An operand that leads to no result with a gradient is left out, since even zeros could turn into NaN."""
+        sources = reached(op, [flag << at for at, flag in enumerate(varying)], attributes, _carries_gradient)[1]
+        useful = union(mark for mark, g in zip(sources, arrived, strict=True) if g is not None)
+        return way_back(arrived, [bool(useful >> at & 1) for at in range(len(operands))])
+
     results = tape.note(op.name, operands, values, backward, run)
     return [result if depends else value for result, value, depends in zip(results, values, live, strict=True)]

@@ -11,7 +11,7 @@ which no program holds, since differentiation replays every graph that it is han
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import update_wrapper
-from inspect import signature
+from inspect import Signature, signature
 from itertools import takewhile
 from typing import Any, Generic, ParamSpec, TypeAlias, TypeVar, final
 
@@ -129,9 +129,14 @@ class custom_vjp(Generic[P, R]):
     def __init__(self, fn: Callable[P, R], nondiff_argnums: Sequence[int] = ()) -> None:
         check_functions("custom_vjp", fn)
         update_wrapper(self, fn, updated=())
+        del vars(self)["__wrapped__"]  # since it is more than that: `jit` must see its rules too
         self._fn: Callable[..., Any] = fn
         self._name, self._fixed = getattr(fn, "__name__", "the function"), sorted(nondiff_argnums)
         self._rules: tuple[Callable[..., Any], Callable[..., Any]] | None = None
+
+    @property
+    def __signature__(self) -> Signature:
+        return signature(self._fn)
 
     def defvjp(self, fwd: Callable[..., tuple[R, Any]], bwd: Callable[..., Sequence[Any]]) -> None:
         """`fwd(*args)` gives `(result, residuals)`. `bwd(*nondiff_args, residuals, g)` gives a tuple of gradients.
@@ -144,7 +149,7 @@ class custom_vjp(Generic[P, R]):
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if TRANSFORM.get() is None:
             return self._fn(*args, **kwargs)  # type: ignore[no-any-return]
-        call = signature(self._fn).bind(*args, **kwargs)
+        call = self.__signature__.bind(*args, **kwargs)
         call.apply_defaults()
         places = [at for at in range(len(call.args)) if at not in self._fixed]
         arguments, result = Nested("the arguments"), Nested(f"the results of {self._name} and of its fwd")

@@ -1,7 +1,6 @@
 """`grad` and its kin: derivatives with respect to arguments and to `State`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import wraps
 from typing import Any, TypeAlias, final
 
 from monotensor.runtime.errors import DTypeError, OptionError, ShapeError
@@ -13,7 +12,7 @@ from monotensor.tensors.module import Module
 from monotensor.tensors.state import State
 from monotensor.tensors.symbolic import same
 from monotensor.transforms.autodiff import Autodiff, is_float
-from monotensor.transforms.nested import Nested, States, check_functions, list_states
+from monotensor.transforms.nested import Nested, States, check_functions, in_place_of, list_states
 from monotensor.transforms.tape import Cotangents, or_zeros, pull_back
 
 Argnums: TypeAlias = int | Sequence[int] | None
@@ -111,7 +110,7 @@ def _differentiate(
 ) -> Callable[..., Any]:
     check_functions(name, fn)
 
-    @wraps(fn, assigned=("__name__", "__qualname__"), updated=())
+    @in_place_of(fn)
     def differentiated(*args: Any, **kwargs: Any) -> Any:
         call = Taped(fn, variables, has_aux, args, kwargs)
         if len(call.outputs) != 1 or call.value is not call.outputs[0]:

@@ -1,7 +1,6 @@
 """Derivatives of functions with many results. All are made of the one way back, batched or differentiated in turn."""
 
 from collections.abc import Callable, Sequence
-from functools import wraps
 from typing import Any
 
 from monotensor.runtime.errors import DTypeError
@@ -13,7 +12,7 @@ from monotensor.tensors.functions.operands import cast
 from monotensor.transforms.autodiff import is_float, linearised
 from monotensor.transforms.batching import for_each
 from monotensor.transforms.grad import Argnums, Taped, Variables
-from monotensor.transforms.nested import Nested, States, check_functions
+from monotensor.transforms.nested import Nested, States, check_functions, in_place_of
 from monotensor.transforms.tape import or_zeros
 
 
@@ -73,7 +72,7 @@ def jacobian(
     check_functions("jacobian", fn)
     variables = Variables("jacobian", states, argnums)
 
-    @wraps(fn, assigned=("__name__", "__qualname__"), updated=())
+    @in_place_of(fn)
     def derivatives(*args: Any, **kwargs: Any) -> Any:
         call = Taped(fn, variables, has_aux, args, kwargs)
         found = call.result.rebuild([_rows(call, number) for number in range(len(call.outputs))])

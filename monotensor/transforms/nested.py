@@ -1,7 +1,10 @@
 """What the transforms take: functions, `State`, and nested tuples, named tuples, lists and dicts of tensors."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from contextlib import suppress
+from functools import update_wrapper
+from inspect import Signature, signature
+from typing import Any, TypeAlias, TypeVar
 
 from monotensor.runtime.errors import DTypeError, ShapeError
 from monotensor.tensors.control import Tensors
@@ -10,6 +13,7 @@ from monotensor.tensors.guards import require
 from monotensor.tensors.module import Module
 from monotensor.tensors.state import State
 
+F = TypeVar("F", bound=Callable[..., Any])
 States: TypeAlias = Mapping[str, State] | Sequence[State] | State | Module
 
 
@@ -77,6 +81,21 @@ def check_functions(name: str, *functions: object) -> None:
     for function in functions:
         if not callable(function):
             raise DTypeError(f"{name} needs functions, not a {type(function).__name__}; wrap it in a lambda")
+
+
+def in_place_of(fn: Callable[..., Any], same_arguments: bool = True) -> Callable[[F], F]:
+    """Give a transformed function the name and the parameters of `fn`, but no annotation that is no longer true."""
+
+    def decorate(transformed: F) -> F:
+        update_wrapper(transformed, fn, assigned=("__name__", "__qualname__"), updated=())
+        if transformed.__name__ != "<lambda>":  # which has no annotations, and is often made anew for each step
+            with suppress(ValueError):  # a builtin may have no signature
+                own = signature(getattr(fn, "forward", fn) if isinstance(fn, Module) else fn)
+                parameters = [x if same_arguments else x.replace(annotation=x.empty) for x in own.parameters.values()]
+                vars(transformed)["__signature__"] = Signature(parameters)
+        return transformed
+
+    return decorate
 
 
 def list_states(name: str, states: Any) -> list[State]:

@@ -1,7 +1,6 @@
 """`vmap`: a function of one example as a function of many."""
 
 from collections.abc import Callable, Mapping
-from functools import wraps
 from typing import Any, TypeAlias
 
 from monotensor.runtime.errors import DTypeError, OptionError, ShapeError
@@ -14,7 +13,7 @@ from monotensor.tensors.state import State
 from monotensor.tensors.symbolic import Size
 from monotensor.tensors.tensor import AnyTensor
 from monotensor.transforms.batching import Batching
-from monotensor.transforms.nested import States, check_functions, list_states, mapped
+from monotensor.transforms.nested import States, check_functions, in_place_of, list_states, mapped
 
 MappedStates: TypeAlias = States | Mapping[int, States] | None
 
@@ -75,7 +74,7 @@ def vmap(
     check_functions("vmap", fn)
     state_axes = _axes_of_states(in_states, out_states)
 
-    @wraps(fn, assigned=("__name__", "__qualname__"), updated=())
+    @in_place_of(fn, same_arguments=False)
     def for_all(*args: Any, **kwargs: Any) -> Any:
         stacks: list[AnyTensor] = []
 

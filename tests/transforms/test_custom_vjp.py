@@ -56,6 +56,15 @@ def test_nested_arguments_options_and_missing_gradients(path):
     assert (by_a, by_b.tolist()) == (-2, X.tolist())
 
 
+def test_jit_notices_what_a_rule_reads():
+    strength, reversal = 1.0, mt.custom_vjp(lambda x: x)
+    reversal.defvjp(lambda x: (x, None), lambda _, g: (-strength * g,))
+    gradient = mt.jit(mt.grad(reversal))
+    assert gradient(X[0]) == -1
+    strength = 2.0
+    assert gradient(X[0]) == -2
+
+
 def test_an_eager_rule_may_be_any_python():
     sine = mt.custom_vjp(lambda x: mt.tensor(np.sin(x.numpy())))
     sine.defvjp(lambda x: (sine(x), x.numpy()), lambda x, g: (np.cos(x) * g.numpy(),))

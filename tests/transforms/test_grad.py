@@ -158,6 +158,14 @@ def test_the_untaken_branch_of_cond_gives_no_nan(path):
     assert path(lambda a, b: (safe_root(a), safe_root(b)), np.float32(-1), np.float32(4)) == (3, 0.25)
 
 
+def test_what_a_loop_computes_on_the_side_gives_no_nan(path):
+    def loss(x):
+        step = lambda carry, a: ((carry[0] + a[0], carry[1].sqrt() * a[0] + a[1]), None)  # noqa: E731
+        return mt.scan(step, (0.0, x[0] * 0), (x, (x * 0).sqrt()))[0][0]
+
+    assert path(mt.grad(loss), X).tolist() == [1, 1, 1]
+
+
 def test_a_traced_while_loop_is_refused_only_if_a_gradient_reaches_it():
     def steps(x):
         return mt.while_loop(lambda pair: pair[0] < 50, lambda pair: (pair[0] * x, pair[1] + 1), (x, 0.0))
@@ -260,6 +268,25 @@ def test_specialize_needs_the_mode_of_a_differentiated_layer():
         assert mt.specialize(step, x, training=True).get_state()
         assert not mt.specialize(step, x, training=False).get_state()
     assert mt.specialize(step_of(nn.TransformerEncoderLayer(4, 2, 4, dropout=0.0)), x)(x)
+
+
+def test_annotations_are_those_of_the_function_before_it_is_transformed():
+    def total(x: mt.Tensor[mt.B, 1]) -> mt.Tensor[mt.B, 0]:
+        return x.square().sum()
+
+    assert_array_equal(mt.specialize(mt.grad(total))(x=X), 2 * X)
+    assert_array_equal(mt.jit(mt.hessian(total))(X), 2 * np.eye(3))
+    assert_array_equal(mt.specialize(mt.vmap(total), X[:, None])(x=X[:, None]), X**2)
+    assert mt.specialize(mt.vmap(nn.Linear(3, 2)), X[None])(X[None]).shape == (1, 2)
+
+
+def test_a_pullback_outlives_a_step_that_updates_the_weights():
+    weight = mt.Param(X)
+    step = mt.jit(lambda: setattr(weight, "value", weight.value * 2))
+    for _ in range(PATIENCE + 2):
+        before, pullback = weight.value.numpy(), mt.vjp(lambda x: x * weight.value, X)[1]
+        step()
+        assert_array_equal(pullback(np.ones(3, "float32"))[0], before)
 
 
 def test_jit_inside_and_outside():
@@ -365,6 +392,8 @@ def test_debug_nans_names_the_first_operation_and_its_line():
         (mt.DTypeError, "dict of State", lambda: mt.grad(mt.sin, {"w": mt.tensor(X)})),
         (mt.DTypeError, "needs functions", lambda: mt.grad(mt.tensor(X))),
         (mt.OptionError, "model.parameters", lambda: mt.grad(lambda: mt.tensor(1.0))()),
+        (mt.TraceError, "lose its gradient", lambda: mt.grad(lambda x: mt.tensor([x, x]).sum())(1.0)),
+        (mt.TraceError, "lose its gradient", lambda: mt.grad(lambda x: np.dot(x, x))(X)),
         (mt.OptionError, "twice", lambda: mt.grad(mt.add, (0, -2))(1.0, 2.0)),
         (mt.ShapeError, "a result and its gradient", lambda: mt.vjp(mt.sin, X)[1](X[:2])),
         (mt.DTypeError, "tuple of primals", lambda: mt.jvp(mt.sin, X, X)),
