@@ -1,5 +1,6 @@
 """The rows that time monotensor's own costs: calls, interfaces, symbolic sizes, eager mode and start-up."""
 
+import copy
 import importlib
 import os
 import subprocess
@@ -11,10 +12,12 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 import monotensor as mt
+from benchmarks import training_steps
 from benchmarks.peers import pytorch
 from benchmarks.tables import microseconds, verdict
 from benchmarks.timing import Contender, Settings, Timing, race, wait_until_quiet
 from benchmarks.workloads import TUNED
+from monotensor.tensors.plans import PATIENCE
 
 Row = tuple[str, str, str, str, str]  # title, measured, baseline, comparison, target
 
@@ -132,6 +135,33 @@ def eager_models(settings: Settings) -> Iterator[Row]:
         yield _within_factor(f"{name}, against PyTorch", timings["ours"], timings["torch"], 2)
 
 
+def eager_gradients(settings: Settings) -> Iterator[Row]:
+    if "torch" not in settings.peers:
+        return
+    import torch
+
+    from benchmarks.torch_models import twin
+
+    torch.set_num_threads(settings.threads)
+    for name in (*training_steps.TUNED, "mlp-odd", "kws", "gru"):
+        problem = training_steps.PROBLEMS[name]
+        model, x = copy.deepcopy(problem.model()).train(), problem.batch()[0]
+        theirs = twin(model).train().requires_grad_()
+        gradient = mt.grad(lambda x, model=model: model(x).square().mean(), list(model.parameters().values()))
+
+        def by_torch(x: torch.Tensor, theirs: torch.nn.Module = theirs) -> torch.Tensor:
+            return torch.autograd.grad(theirs(x).square().mean(), list(theirs.parameters()))[-1]
+
+        contenders = {
+            "ours": Contender(lambda x, gradient=gradient: gradient(x)[-1], (mt.tensor(x),)),
+            "torch": Contender(lambda x, by_torch=by_torch: by_torch(x).numpy(), (torch.from_numpy(x),)),
+        }
+        for _ in range(PATIENCE):
+            contenders["ours"].result()
+        timings = race(contenders, contenders["torch"].result(), settings.rounds)
+        yield _within_factor(f"Gradients of {problem.title}, against PyTorch", timings["ours"], timings["torch"], 2)
+
+
 def _in_fresh_process(setup: str, statement: str, **environment: str) -> float:
     """The seconds that a statement takes the first time."""
     code = f"import time\n{setup}\nstart = time.perf_counter()\n{statement}\nprint(time.perf_counter() - start)"
@@ -166,6 +196,7 @@ OVERHEADS: dict[str, Callable[[Settings], Iterator[Row]]] = {
     "import": importing,
     "eager-ops": eager_operations,
     "eager-models": eager_models,
+    "eager-gradients": eager_gradients,
     "interfaces": interfaces,
 }
 

@@ -43,6 +43,7 @@ class Autodiff(Wrapper):
         self.diverted: Callable[[Tensors, list[Slot | None], Body], None] | None = None
         self.steps: list[Step] = []
         self.inputs: list[Slot] = []
+        self.read_state = self.read_out = False  # whether the function read any `State`, or the values of its tensors
         self._held: dict[State, AnyTensor] = {}
         self._issued: list[weakref.ref[AnyTensor]] = []
 
@@ -132,6 +133,7 @@ class Autodiff(Wrapper):
     def to_numpy(self, x: AnyTensor) -> NDArray[Any]:
         if self._opaque:
             raise TraceError("jvp differentiates backward rules, so they cannot read a gradient's values; use mt.vjp")
+        self.read_out = True
         value: AnyTensor = x.native.value
         return value.backend.to_numpy(value)
 
@@ -149,6 +151,7 @@ class Autodiff(Wrapper):
         self.adopt_below(state, *self.values([value]))
 
     def read(self, state: State) -> AnyTensor:
+        self.read_state = True
         return self._held[state] if state in self._held else self.read_below(state)
 
     def write(self, state: State, value: AnyTensor) -> None:

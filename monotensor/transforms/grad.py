@@ -3,7 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, final
 
-from monotensor.runtime.errors import DTypeError, OptionError, ShapeError
+import numpy as np
+
+from monotensor.runtime.errors import DTypeError, OptionError, ShapeError, TraceError
 from monotensor.tensors.control import Tensors
 from monotensor.tensors.dispatch import backend_for
 from monotensor.tensors.functions.creation import ones_like
@@ -43,6 +45,10 @@ class Variables:
         places = [number % len(args) for number in self.numbers]
         if len(set(places)) < len(places):
             raise OptionError(f"{self.name}'s argnums {self._argnums} names an argument twice")
+        if modules := [type(args[at]).__name__ for at in places if isinstance(args[at], Module | State)]:
+            raise DTypeError(
+                f"a {modules[0]} is differentiated as states, not as an argument: mt.{self.name}(fn, model)"
+            )
         return places
 
     def arrange(self, by_state: Sequence[Any], by_argument: Sequence[Any]) -> Any:
@@ -66,18 +72,14 @@ class Taped:
         self, fn: Callable[..., Any], variables: Variables, has_aux: bool, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> None:
         name, states, places = variables.name, variables.states, variables.places(args)
-        self._variables, self._arguments, self.result = (
-            variables,
-            Nested("the arguments"),
-            Nested("a result and its gradient"),
-        )
+        self._variables, self._arguments = variables, Nested("the arguments")
+        self.result = Nested("a result and its gradient")
         self.inputs = [state.value for state in states] + self._arguments.flatten([args[at] for at in places])
-        for x in self.inputs:
-            if not is_float(x):
-                raise DTypeError(
-                    f"{name} differentiates by floats, but one input is {x.dtype} of shape {x.shape}; "
-                    "convert it (write 2.0 for 2), or leave it out of argnums and states"
-                )
+        for x in (x for x in self.inputs if not is_float(x)):
+            raise DTypeError(
+                f"{name} differentiates by floats, but one input is {x.dtype} of shape {x.shape}; "
+                "convert it (write 2.0 for 2), or leave it out of argnums and states"
+            )
         tape = Autodiff(backend_for(self.inputs or args))
         with tape.taping() as self._steps:
             for state, x in zip(states, self.inputs, strict=False):
@@ -93,6 +95,13 @@ class Taped:
             self.outputs = self.result.flatten(value)
             self._slots = tape.slots(self.outputs), tape.inputs
         self.value = self.result.rebuild(self.outputs)
+        if states and not places and not tape.read_state:
+            raise TraceError(f"the function that {name} was given read no State; compute the loss inside it")
+        if tape.read_out and not any(self._slots[0]) and isinstance(value, float | np.generic | np.ndarray):
+            raise TraceError(
+                f"the function that {name} was given read a tensor's values and returned a {type(value).__name__}, "
+                "which has no gradient; compute with tensors, as with mt.sin for math.sin, and return one"
+            )
 
     def pull(self, seeds: Cotangents, last_time: bool = False) -> Tensors:
         """The gradient of each input. The last time, each step's values are let go as soon as they have been used."""

@@ -1,5 +1,6 @@
 """`grad` and its kin: arguments, `State`, control flow, the corners of functions, and errors."""
 
+import math
 import tracemalloc
 
 import numpy as np
@@ -394,6 +395,9 @@ def test_debug_nans_names_the_first_operation_and_its_line():
         (mt.OptionError, "model.parameters", lambda: mt.grad(lambda: mt.tensor(1.0))()),
         (mt.TraceError, "lose its gradient", lambda: mt.grad(lambda x: mt.tensor([x, x]).sum())(1.0)),
         (mt.TraceError, "lose its gradient", lambda: mt.grad(lambda x: np.dot(x, x))(X)),
+        (mt.TraceError, "mt.sin for math.sin", lambda: mt.grad(math.sin)(1.0)),
+        (mt.TraceError, "compute the loss inside", lambda: mt.grad(mt.tensor(X).sum, mt.Param(X))()),
+        (mt.DTypeError, r"mt.grad\(fn, model\)", lambda: mt.grad(lambda model: model(X))(nn.Linear(3, 1))),
         (mt.OptionError, "twice", lambda: mt.grad(mt.add, (0, -2))(1.0, 2.0)),
         (mt.ShapeError, "a result and its gradient", lambda: mt.vjp(mt.sin, X)[1](X[:2])),
         (mt.DTypeError, "tuple of primals", lambda: mt.jvp(mt.sin, X, X)),
