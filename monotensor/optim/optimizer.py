@@ -38,18 +38,13 @@ class Shared(TypedDict, total=False):
 @final
 @dataclass(frozen=True)
 class Update:
-    """What a rule is given for one parameter.
-
-    `counts` says how often each parameter has been updated, this time included, and `place` is this one's. A rule
-    computes on the whole vector and then picks its place, so that a program does that work once for all.
-    """
+    """What a rule is given for one parameter. `factors` are its own elements of the rule's `factors`."""
 
     name: str
     value: AnyTensor
     grad: AnyTensor
     rate: AnyTensor
-    counts: AnyTensor
-    place: int
+    factors: Sequence[AnyTensor]
 
 
 class Optimizer(Rated, ABC):
@@ -105,6 +100,10 @@ class Optimizer(Rated, ABC):
         """The name and the first value of each tensor that is kept beside a parameter."""
         return {}
 
+    def factors(self, rate: AnyTensor, counts: AnyTensor) -> Sequence[AnyTensor]:
+        """Vectors that are computed once for all parameters, from how often each has been updated, now included."""
+        return ()
+
     @abstractmethod
     def updated(self, update: Update) -> AnyTensor:
         """The parameter's new value. Work on each element alone, and a program updates it in one pass."""
@@ -156,11 +155,16 @@ class Optimizer(Rated, ABC):
         places = {name: place for place, name in enumerate(sorted(self.params))}
         moving = 1 if len(grads) == len(places) else np.array([name in grads for name in places], np.int64)
         counts = self.counts.value + moving
+        alike: dict[object, list[str]] = {}
         for name, grad in grads.items():
-            rule, param = self._rule_for(name), self.params[name]
-            rate, times = rule.current_lr.astype(grad.dtype), counts.astype(grad.dtype)
-            update = Update(name, param.value, -grad if rule.maximize else grad, rate, times, places[name])
-            param.value = rule.updated(update)
+            alike.setdefault((grad.dtype, *[name in group.names for group in self.groups]), []).append(name)
+        for names in alike.values():
+            rule, dtype = self._rule_for(names[0]), grads[names[0]].dtype
+            rate = rule.current_lr.astype(dtype)
+            factors = rule.factors(rate, counts.astype(dtype))
+            for name in names:
+                param, grad = self.params[name], -grads[name] if rule.maximize else grads[name]
+                param.value = rule.updated(Update(name, param.value, grad, rate, [x[places[name]] for x in factors]))
         self.counts.value = counts
         self.steps.value += 1
 

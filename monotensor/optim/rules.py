@@ -1,6 +1,7 @@
 """The rules of update, with PyTorch's arguments, names of state and numbers."""
 
 import math
+from collections.abc import Sequence
 from typing import Unpack, final
 
 from monotensor.optim.checks import check_range
@@ -48,13 +49,15 @@ class SGD(Optimizer):
     def moments(self) -> dict[str, float]:
         return {"momentum_buffer": 0} if self.momentum else {}
 
+    def factors(self, rate: AnyTensor, counts: AnyTensor) -> Sequence[AnyTensor]:
+        """The share of the gradient that joins the velocity. The first is never dampened."""
+        return [where(counts > 1, 1 - self.dampening, ones_like(counts))] if self.dampening else []
+
     def updated(self, update: Update) -> AnyTensor:
         grad = self.decayed(update)
         if self.momentum:
             velocity = self.moment("momentum_buffer", update)
-            push = grad
-            if self.dampening:  # which spares the first gradient
-                push = where(update.counts[update.place] > 1, (1 - self.dampening) * grad, grad)
+            push = update.factors[0] * grad if self.dampening else grad
             velocity.value = self.momentum * velocity.value + push
             grad = grad + self.momentum * velocity.value if self.nesterov else velocity.value
         return update.value - update.rate * grad
@@ -88,8 +91,13 @@ class Adam(Optimizer):
     def moments(self) -> dict[str, float]:
         return {"exp_avg": 0.0, "exp_avg_sq": 0.0} | ({"max_exp_avg_sq": 0.0} if self.amsgrad else {})
 
+    def factors(self, rate: AnyTensor, counts: AnyTensor) -> Sequence[AnyTensor]:
+        """Both averages start at 0, so: rate (m / a) / (√(v / b) + eps) = (rate √b / a) m / (√v + eps √b)."""
+        first, second = (_weight_so_far(beta, counts) for beta in self.betas)
+        return rate / first * second.sqrt(), self.eps * second.sqrt()
+
     def updated(self, update: Update) -> AnyTensor:
-        value, grad = update.value, update.grad
+        value, grad, (size, eps) = update.value, update.grad, update.factors
         if not self.decoupled_weight_decay:
             grad = self.decayed(update)
         elif self.weight_decay:
@@ -99,10 +107,7 @@ class Adam(Optimizer):
         if self.amsgrad:
             highest = self.moment("max_exp_avg_sq", update)
             highest.value = square = highest.value.maximum(square)
-        # Both averages start at 0, and are corrected for that.
-        size = (update.rate / _weight_so_far(self.betas[0], update.counts))[update.place]
-        correction = _weight_so_far(self.betas[1], update.counts).rsqrt()[update.place]
-        return value - size * mean / (square.sqrt() * correction + self.eps)
+        return value - size * mean / (square.sqrt() + eps)
 
 
 @final
@@ -186,8 +191,10 @@ class Adagrad(Optimizer):
     def moments(self) -> dict[str, float]:
         return {"sum": self.initial_accumulator_value}
 
+    def factors(self, rate: AnyTensor, counts: AnyTensor) -> Sequence[AnyTensor]:
+        return [rate / (1 + (counts - 1) * self.lr_decay)]
+
     def updated(self, update: Update) -> AnyTensor:
         grad, total = self.decayed(update), self.moment("sum", update)
         total.value = squares = total.value + grad * grad
-        size = (update.rate / (1 + (update.counts - 1) * self.lr_decay))[update.place]
-        return update.value - size * grad / (squares.sqrt() + self.eps)
+        return update.value - update.factors[0] * grad / (squares.sqrt() + self.eps)
