@@ -40,20 +40,20 @@ class Display:
 
     def __init__(self, shown: bool) -> None:
         self._console = console = Console(stderr=True, quiet=not shown, markup=False, highlight=False, soft_wrap=True)
-        title, loss = TextColumn("{task.description}"), TextColumn("loss {task.fields[loss]:.4g}")
+        title, loss = TextColumn("{task.description}"), TextColumn("{task.fields[loss]}")
         columns = title, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), loss
         hidden = not (shown and (console.is_terminal or console.is_jupyter))
         self.bar = Progress(
             *columns, console=console, transient=True, refresh_per_second=4, redirect_stdout=False, disable=hidden
         )
-        self._task = self.bar.add_task("", loss=float("nan"))
+        self._task = self.bar.add_task("", visible=False)
 
     def say(self, text: str) -> None:
         self._console.print(text)
 
     def start(self, title: str, done: int, total: int | None) -> None:
         self.bar.remove_task(self._task)
-        self._task = self.bar.add_task(title, completed=done, total=total, loss=float("nan"))
+        self._task = self.bar.add_task(title, completed=done, total=total, loss="")
 
     def advance(self, loss: float) -> None:
-        self.bar.update(self._task, advance=1, loss=loss)
+        self.bar.update(self._task, advance=1, loss=in_words({"loss": loss}))
