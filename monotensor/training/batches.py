@@ -21,15 +21,23 @@ def _is_array(value: object) -> bool:
     return hasattr(value, "__array__")
 
 
+def _is_whole(data: object) -> bool:
+    """Whether it is the arrays of all the examples, and not a collection of batches."""
+    if isinstance(data, tuple | list) and data:
+        return _is_array(data[0]) or (isinstance(data, tuple) and not isinstance(data[0], tuple))
+    return _is_array(data)
+
+
 def _columns(what: str, given: Any) -> Batch:
-    """An array, or a sequence of them, as a list of arrays that have one length."""
+    """An array, or a sequence of them, as a list of arrays."""
     if not _is_array(given) and not isinstance(given, tuple | list):
         raise DTypeError(f"{what} must be a tuple of arrays, such as (inputs, targets), not a {type(given).__name__}")
     columns = [x if is_tensor(x) else np.asarray(x) for x in ([given] if _is_array(given) else given)]
     if unfit := [x.dtype for x in columns if x.dtype.kind not in "biuf"]:
         raise DTypeError(f"{what} must hold numbers, but one array is {unfit[0]}; turn labels into class numbers")
-    if not columns or not columns[0].ndim or not columns[0].shape[0]:
-        raise ShapeError(f"{what} must have at least one example along its first axis")
+    if not columns or not all(x.ndim for x in columns) or not columns[0].shape[0]:
+        shapes = [x.shape for x in columns]
+        raise ShapeError(f"{what} must have at least one example along the first axis of each array, not {shapes}")
     return columns
 
 
@@ -47,10 +55,10 @@ class Batches:
         self.once = isinstance(data, Iterator)
         self.count = len(data) if isinstance(data, Sized) else None  # of batches in an epoch
         self.layout: dict[str, Any] = {}  # what decides which examples each batch has
-        if _is_array(data) or (isinstance(data, tuple | list) and data and _is_array(data[0])):
+        if _is_whole(data):
             self._arrays = [np.asarray(x) for x in _columns("the data", data)]
             examples = len(self._arrays[0])
-            if any(x.shape[:1] != (examples,) for x in self._arrays):
+            if any(len(x) != examples for x in self._arrays):
                 raise ShapeError(f"the arrays must have one length, not the shapes {[x.shape for x in self._arrays]}")
             self.count = examples // size if drop_last else -(-examples // size)
             self.layout = {

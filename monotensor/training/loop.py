@@ -14,6 +14,7 @@ from monotensor.optim import Optimizer
 from monotensor.optim.checks import check_count
 from monotensor.runtime.errors import DTypeError, OptionError
 from monotensor.tensors import random
+from monotensor.tensors.dtypes import bool_
 from monotensor.tensors.functions.operands import as_tensor
 from monotensor.tensors.module import Module
 from monotensor.tensors.tensor import AnyTensor
@@ -36,7 +37,7 @@ def fit(
     drop_last: bool = False,
     metrics: Mapping[str, Metric] | None = None,
     validation: Data | None = None,
-    on_epoch: Callable[[History], bool | None] | None = None,
+    on_epoch: Callable[[History], object] | None = None,
     checkpoint: PathLike | None = None,
     checkpoint_every: int | None = None,
     resume: bool = True,
@@ -67,7 +68,7 @@ def fit(
         display.say(f"Resumed from {file.path}, after {run}")
     else:
         run = Run(random.bits().item(), batches.layout)
-    with deferred_interrupt() as interrupt, display.bar, in_mode(model, training=True):
+    with deferred_interrupt() as interrupt, display.bar:
         step = objective.prepared(_training_step(objective, optimizer), compile)
         score = objective.prepared(objective.scores, compile)
         loop = _Loop(run, objective, optimizer, step, score, display, interrupt, file, checkpoint_every)
@@ -81,7 +82,7 @@ def fit(
                 if not interrupt.is_set():
                     run.next_epoch(row | {"lr": run.lr})
                     display.say(f"{title}  {in_words(row)}  ({time.perf_counter() - started:.1f} s)")
-                    enough = bool(on_epoch and on_epoch(run.history))
+                    enough = on_epoch is not None and _is_true(on_epoch(run.history))
             finally:
                 loop.save()
     if interrupt.is_set():
@@ -90,9 +91,16 @@ def fit(
     return run.history
 
 
+def _is_true(answer: object) -> bool:
+    """A lambda may return anything by the way, so only a boolean counts."""
+    return (isinstance(answer, bool) or getattr(answer, "dtype", None) == bool_) and bool(answer)
+
+
 def _check_optimizer(optimizer: Optimizer, model: Module) -> None:
     if not isinstance(optimizer, Optimizer):
         raise DTypeError(f"fit needs an optimiser such as optim.Adam(model.parameters()), not {optimizer!r}")
+    if all(param.frozen for param in optimizer.params.values()):
+        raise OptionError("every parameter of the optimiser is frozen, so there is nothing to train")
     own = set(model.states().values())
     if strangers := [name for name, param in optimizer.params.items() if param not in own]:
         raise OptionError(f"the optimiser's {strangers[0]} is not this model's; make it from model.parameters()")
@@ -128,10 +136,11 @@ class _Loop:
     def train(self, title: str, batches: Batches) -> dict[str, float]:
         """The means of the epoch, after its remaining batches or until an interrupt."""
         self.display.start(title, self.run.batch, batches.count)
-        for batch in self._remaining(batches):
-            self._learn(batch)
-            if self.interrupt.is_set():
-                break
+        with in_mode(self.objective.model, training=True):
+            for batch in self._remaining(batches):
+                self._learn(batch)
+                if self.interrupt.is_set():
+                    break
         return self.run.tally.means(self.objective.names)
 
     def validate(self, held_out: Batches) -> dict[str, float]:

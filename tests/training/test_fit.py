@@ -43,6 +43,7 @@ def test_each_epoch_has_every_example_in_a_new_order():
     assert list(map(len, batches)) == [2, 4, 4] * 2
     assert sorted(first) == sorted(second) == list(range(10)) and first != second
     assert list(map(len, seen(np.arange(10.0), batch_size=4, drop_last=True))) == [4, 4]
+    assert seen(([1.0, 2.0, 3.0],), batch_size=2, shuffle=False) == [[1, 2], [3]]
     assert seen((mt.arange(5.0),), batch_size=2, shuffle=False, drop_last=True) == [[0, 1], [2, 3]]
 
 
@@ -87,10 +88,16 @@ def test_on_epoch_sets_the_rate_and_stops_early():
 
     def halve(history):
         sgd.lr /= 2
-        return len(history["loss"]) == 3
+        return sgd.lr < 0.1
 
     history = mt.fit(model, sgd, nn.cross_entropy, blobs(8), epochs=9, on_epoch=halve, progress=False)
     assert history["lr"] == [0.5, 0.25, 0.125]
+
+
+def test_on_epoch_may_evaluate_and_return_anything():
+    model, options = network(), {"progress": False, "compile": False}
+    mt.fit(model, optim.SGD(model), nn.cross_entropy, blobs(8), epochs=3, on_epoch=lambda _: model.eval(), **options)
+    assert model[1].num_batches_tracked.value.item() == 3
 
 
 def test_the_bar_of_a_terminal(monkeypatch, capsys):
@@ -108,6 +115,7 @@ def test_the_bar_of_a_terminal(monkeypatch, capsys):
         ({"data": (np.ones((0, 6)), np.ones(0, int))}, "at least one example"),
         ({"data": np.ones((4, 6))}, "inputs, targets"),
         ({"data": (np.ones((2, 6)), np.array([1, 3]))}, "from 0 to 2, but one is 3"),
+        ({"data": list(zip(*blobs(4), strict=True))}, "first axis of each array"),
         ({"data": []}, "no batch"),
         ({"data": [{"x": 1}]}, "a batch must be a tuple"),
         ({"data": "train.csv"}, "not a str"),
