@@ -53,6 +53,8 @@ def write_weights(plan: Plan, scratch: Path) -> Path:
 def compile_options(target: Target) -> list[str]:
     """What clang needs to know to make an object that links with the target's."""
     options = [f"--target={target.triple}", *["-fPIC"] * (target.system == "linux")]
+    if target.system == "windows":
+        options.append("-mno-incremental-linker-compatible")  # or else each object holds the time
     if target.triple.startswith("riscv64"):
         options += ["-march=rv64gc", "-mabi=lp64d"]
     return options

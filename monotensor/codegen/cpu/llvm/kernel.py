@@ -160,6 +160,9 @@ class _Renderer:
         return self.f.cast(("sext" if source.kind == "i" else "zext") if wider else "trunc", x, kind)
 
     def shuffle(self, a: Operand, b: Operand, picks: Sequence[int], dtype: DType) -> Operand:
+        if not a.type.startswith("<"):  # on a target without vectors, a schedule's "vectors" have one lane
+            pair = self.f.let(_type(dtype, 2), f"insertelement {_type(dtype, 2)} poison, {a}, i32 0")
+            a = b = self.f.let(pair.type, f"insertelement {pair}, {b}, i32 1")
         if len(picks) == 1:
             return self.f.let(_type(dtype), f"extractelement {a}, i32 {picks[0]}")
         order = ", ".join(f"i32 {pick}" for pick in picks)

@@ -13,6 +13,7 @@ from monotensor.codegen.loops.builder import Builder, Cell, Value
 from monotensor.codegen.loops.reading import Reader
 from monotensor.codegen.loops.strips import Strip, strips, task_grid, when_equal
 from monotensor.runtime.status import TOO_LARGE
+from monotensor.tensors.dtypes import int64
 from monotensor.tensors.layout import unflatten
 from monotensor.tensors.symbolic import Size, at_most, bounds, ceil_div, maximum, minimum, same
 
@@ -52,7 +53,7 @@ class _Rows:
         """A loop over each piece of each row. It gives the row, the number of its group of rows, and the piece."""
         k, plan, axes = self.k, self.plan, self.kernel.axes
         if self.coder.positional and bounds(plan.length)[1] > 1 << self.coder.position_bits:
-            with k.when(k.size(plan.length) > 1 << self.coder.position_bits):
+            with k.when(k.size(plan.length, int64) > 1 << self.coder.position_bits):
                 k.fail(TOO_LARGE)
         with task_grid(k, (plan.groups, pieces)) as (group, piece):
             first = group * plan.together
