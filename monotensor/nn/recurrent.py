@@ -11,7 +11,7 @@ from monotensor.nn.dropout import dropout
 from monotensor.nn.layers import linear
 from monotensor.runtime.errors import DTypeError, ShapeError
 from monotensor.tensors.backend import Backend
-from monotensor.tensors.dispatch import run
+from monotensor.tensors.dispatch import is_known, run
 from monotensor.tensors.dtypes import Int
 from monotensor.tensors.functions.creation import arange, zeros
 from monotensor.tensors.functions.elementwise import sigmoid, tanh, where
@@ -187,7 +187,7 @@ class _Stack(_Recurrence):
                 drive = self._drive(x, w)
                 first = first or self._first(hx, (self.num_layers * len(self._directions), *x.shape[1:-1]), drive)
                 start = [part[len(last)] for part in first]
-                *carry, output = self._sweep(drive, start, valid, bool(direction), **vars(w))
+                *carry, output = self._sweep(drive, start, valid, bool(direction), is_known(drive), **vars(w))
                 last.append(carry)
                 outputs.append(output)
             x = concat(outputs, -1) if self.bidirectional else outputs[0]
@@ -202,10 +202,13 @@ class _Stack(_Recurrence):
 
     @classmethod
     @planned
-    def _sweep(cls, drive: AnyTensor, first: _Carry, valid: AnyTensor | None, reverse: bool, **weights: Any) -> _Carry:
+    def _sweep(
+        cls, drive: AnyTensor, first: _Carry, valid: AnyTensor | None, reverse: bool, eager: bool, **weights: Any
+    ) -> _Carry:
         """The last carry, followed by the output of every step."""
         w = _Weights(**weights)
-        if issubclass(cls, _LongShort) and valid is None and w.weight_hr is None and drive.ndim == 3:
+        # One operation is quicker in eager code. A program does better with the scan, whose gradient keeps the gates.
+        if eager and issubclass(cls, _LongShort) and valid is None and w.weight_hr is None and drive.ndim == 3:
             rows, steps = (
                 run(Backend.lstm, drive, *first, w.weight_hh.astype(drive.dtype), reverse=reverse),
                 drive.shape[0],

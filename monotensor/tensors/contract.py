@@ -10,7 +10,16 @@ import math
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
-from monotensor.tensors import batching, fourier, gradients, neural_gradients, recurrence, rules, windows
+from monotensor.tensors import (
+    batching,
+    fourier,
+    gradients,
+    neural_gradients,
+    recurrence,
+    rules,
+    window_gradients,
+    windows,
+)
 from monotensor.tensors.attention import plain_attention
 from monotensor.tensors.dtypes import ANY, BITS, BOOL, FLOAT, INT, NUMBER, bool_, int64, limits
 from monotensor.tensors.ops import AnyOp, Elementwise, Op, Reduction, Search, View, composed, constant, elementwise
@@ -107,6 +116,11 @@ class TensorOps(ABC):
     @composed(rules.like_first, gradient=constant, batching=batching.along_axes)
     def stop_gradient(self, x: AnyTensor) -> AnyTensor:
         return x
+
+    @composed(rules.like_first, gradient=lambda backend, g, *_: (None, g), batching=batching.broadcasting)
+    def recall(self, kept: AnyTensor, x: AnyTensor) -> AnyTensor:
+        """`x`, whose value was `kept`, so that a program need not compute it again."""
+        return kept
 
     @composed(rules.one_of, gradient=gradients.one_of, batching=batching.broadcasting)
     def one_of(self, a: AnyTensor, b: AnyTensor, *, greater: bool, strict: bool) -> AnyTensor:
@@ -216,6 +230,8 @@ class ModuleOps(TensorOps):
         batching=batching.convolution,
     )
     pool = Op(windows.pool, windows.plain_pool, gradient=neural_gradients.pool, batching=batching.along_axes)
+    correlate = Op(window_gradients.correlate, window_gradients.plain_correlate)  # the gradient of `conv`'s weight
+    unpool = Op(window_gradients.unpool, window_gradients.plain_unpool)  # that of `pool`
     lstm = Op(recurrence.lstm, recurrence.plain_lstm, gradient=neural_gradients.lstm, batching=batching.lstm)
 
     attention: Op[...] = Op(

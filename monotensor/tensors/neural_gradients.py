@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from typing import TYPE_CHECKING, Any
 
 from monotensor.tensors.attention import attention_weights
-from monotensor.tensors.gradients import block, folded, run_of, zeros_like
+from monotensor.tensors.gradients import block, run_of, zeros_like
 from monotensor.tensors.ops import Gradients
-from monotensor.tensors.symbolic import Shape, maximum, product
-from monotensor.tensors.windows import Ints, Widths, padded, unfolded
+from monotensor.tensors.symbolic import maximum
+from monotensor.tensors.windows import Ints, Widths
 
 if TYPE_CHECKING:
     from monotensor.tensors.tensor import AnyTensor
@@ -29,20 +28,8 @@ def log_softmax(backend: Any, g: AnyTensor, y: AnyTensor, x: AnyTensor, *, axis:
 
 def layer_norm(backend: Any, g: AnyTensor, y: AnyTensor, x: AnyTensor, *, axes: Ints, eps: float) -> Gradients:
     centred = x - x.mean(axes, keepdims=True)
-    scale = ((centred * centred).mean(axes, keepdims=True) + eps).rsqrt()
+    scale = 1 / ((centred * centred).mean(axes, keepdims=True) + eps).sqrt()
     return ((g - g.mean(axes, keepdims=True) - y * (g * y).mean(axes, keepdims=True)) * scale,)
-
-
-def _filters(
-    backend: Any, x: AnyTensor, g: AnyTensor, shape: Shape, stride: Ints, padding: Widths, dilation: Ints, groups: int
-) -> AnyTensor:
-    """The gradient of the filters that take `x` to `g`: each group's outputs times its windows, over all places."""
-    rank, axes = x.ndim, range(2, x.ndim)
-    windows = unfolded(backend, padded(backend, x, axes, padding), axes, shape[2:], stride, dilation)
-    places = product((g.shape[0], *g.shape[2:]))
-    rows = windows.permute(0, *axes, 1, *range(rank, windows.ndim)).reshape(places, groups, product(shape[1:]))
-    outputs = g.swapaxes(0, 1).reshape(groups, shape[0] // groups, places)
-    return (outputs @ rows.swapaxes(0, 1)).reshape(shape)
 
 
 def conv(
@@ -53,7 +40,7 @@ def conv(
     cut = tuple((before, end - before - n) for (before, _), end, n in zip(padding, reach, x.shape[2:], strict=True))
     return (
         lambda: backend.conv_transpose(g, weight, padding=cut, **options),
-        lambda: _filters(backend, x, g, weight.shape, padding=padding, **options),
+        lambda: backend.correlate(x, g, sizes=tuple(map(int, weight.shape[2:])), padding=padding, **options),
     )
 
 
@@ -66,35 +53,12 @@ def conv_transpose(
     cut = tuple((before + first, after + last) for (before, after), (first, last) in zip(padding, added, strict=True))
     return (
         lambda: backend.conv(g, weight, padding=cut, **options),
-        lambda: _filters(backend, g, x, weight.shape, padding=cut, **options),
+        lambda: backend.correlate(g, x, sizes=tuple(map(int, weight.shape[2:])), padding=cut, **options),
     )
 
 
-def pool(
-    backend: Any,
-    g: AnyTensor,
-    y: AnyTensor,
-    x: AnyTensor,
-    *,
-    axes: Ints,
-    sizes: Ints,
-    stride: Ints,
-    padding: Widths,
-    dilation: Ints,
-    combine: str,
-) -> Gradients:
-    """Of a window's equal maxima, the first takes all."""
-    whole, taps = padded(backend, x, axes, padding, -math.inf), math.prod(sizes)
-    spread = g[..., None].broadcast_to((*g.shape, taps))
-    if combine == "maximum":
-        first = unfolded(backend, whole, axes, sizes, stride, dilation).reshape(spread.shape).argmax(-1, keepdims=True)
-        spread = spread.masked_fill(backend.iota(size=taps) != first, 0)
-    spread = spread.reshape(*g.shape, *sizes)
-    for axis, step, gap, (before, _) in reversed(list(zip(axes, stride, dilation, padding, strict=True))):
-        spread = run_of(
-            backend, folded(backend, spread, whole.shape[axis], axis, step, gap), axis, before, x.shape[axis]
-        )
-    return (spread,)
+def pool(backend: Any, g: AnyTensor, y: AnyTensor, x: AnyTensor, **window: Any) -> Gradients:
+    return (backend.unpool(g, x, y, **window),)
 
 
 def attention(

@@ -15,7 +15,7 @@ from monotensor.runtime.errors import ShapeError
 from monotensor.tensors.dtypes import FLOAT, NUMBER, limits
 from monotensor.tensors.guards import require
 from monotensor.tensors.ops import AnyOp, Type, check_kind
-from monotensor.tensors.symbolic import Shape, Size, maximum, product, same
+from monotensor.tensors.symbolic import Shape, Size, at_most, maximum, product, same
 
 if TYPE_CHECKING:
     from monotensor.tensors.backend import Backend
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 Ints = tuple[int, ...]
 Widths = tuple[tuple[Size, Size], ...]  # before and after, for each axis
 
-_FEW_TAPS = 25  # up to here a pool is one expression of shifted views; beyond, one reduction for each axis
+FEW_TAPS = 25  # up to here a pool is one expression of shifted views; beyond, one reduction for each axis
 
 
 def positions(
@@ -136,6 +136,16 @@ def plain_conv_transpose(
     wanted = (x.shape[0], weight.shape[1] * groups, *_spread_sizes(x, weight, stride, padding, dilation))
     rank, inputs, outputs = x.ndim - 2, weight.shape[0] // groups, weight.shape[1]
     windows = list(zip(map(int, weight.shape[2:]), stride, dilation, strict=True))
+    around = tuple(
+        (gap * (size - 1) - cut[0], gap * (size - 1) - cut[1])
+        for (size, _, gap), cut in zip(windows, padding, strict=True)
+    )
+    if set(stride) == {1} and all(
+        at_most(0, width) for pair in around for width in pair
+    ):  # one phase, and nothing to cut
+        filters = weight.flip(tuple(range(2, x.ndim))).reshape(groups, inputs, *weight.shape[1:]).swapaxes(1, 2)
+        filters = filters.reshape(wanted[1], inputs, *weight.shape[2:])
+        return backend.conv(x, filters, stride=stride, padding=around, dilation=dilation, groups=groups)
     longest = [gap * (size - 1) // step for size, step, gap in windows]
     places = [n + delay for n, delay in zip(x.shape[2:], longest, strict=True)]
 
@@ -183,7 +193,7 @@ def plain_pool(
 ) -> AnyTensor:
     """`combine` is "maximum" or "add". The padding is its identity."""
     x = padded(backend, x, axes, padding, limits(x.dtype)[0] if combine == "maximum" else 0)
-    if math.prod(sizes) <= _FEW_TAPS:
+    if math.prod(sizes) <= FEW_TAPS:
         windows = unfolded(backend, x, axes, sizes, stride, dilation)
         return reduce(getattr(backend, combine), [windows[(..., *tap)] for tap in combinations(*map(range, sizes))])
     for axis, size, step, gap in zip(axes, sizes, stride, dilation, strict=True):

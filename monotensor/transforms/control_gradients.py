@@ -1,18 +1,20 @@
 """Gradients of control-flow nodes. Each rule runs its body again on the way back, and differentiates that."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import compress
 from typing import Any, TypeAlias, TypeVar
 
 from monotensor.runtime.errors import TraceError
 from monotensor.tensors import control
+from monotensor.tensors.backend import Backend
 from monotensor.tensors.control import COND, SCAN, WHILE, Tensors
 from monotensor.tensors.dtypes import Float, kind_of
 from monotensor.tensors.functions.creation import zeros_like
-from monotensor.tensors.graph import Graph, Node, run_body
+from monotensor.tensors.graph import INPUT, Graph, Node, run_body
 from monotensor.tensors.ops import Control, Gradients, constant
-from monotensor.tensors.symbolic import Size
+from monotensor.tensors.symbolic import Size, at_most, product
 from monotensor.transforms.autodiff import Autodiff, linearised
 from monotensor.transforms.custom import CUSTOM
 from monotensor.transforms.dependence import Flags, reached, union
@@ -20,6 +22,7 @@ from monotensor.transforms.tape import Cotangents, or_zeros
 
 T = TypeVar("T")
 _WayBack: TypeAlias = Callable[[Cotangents, Flags], Gradients]  # it is told which operands want a gradient
+_KEPT = 3  # times the size of its carries, that a step of a scan may keep for the way back besides them
 
 
 def _carries_gradient(node: Node) -> bool:
@@ -36,16 +39,44 @@ def _body_gradients(body: Graph, values: Tensors, wanted: Flags, seeds: Cotangen
     return or_zeros(linearised(partial(run_body, body), values, wanted)[1](seeds), compress(values, wanted))
 
 
+def _worth_keeping(body: Graph, carries: int) -> list[Node]:
+    """The products of a step, with any bias, that are not much larger than its carries: a recurrent layer's gates."""
+    room, found = _KEPT * sum(product(x.shape) for x in body.inputs[:carries]), []
+    for node in (x for x in body.nodes if x.op is Backend.matmul):
+        users = body.users[node]
+        node = users[0] if len(users) == 1 and users[0].op is Backend.add else node
+        if at_most(product(node.shape), room) and _carries_gradient(node) and node not in found:
+            room -= product(node.shape)
+            found.append(node)
+    return found
+
+
+def _told(body: Graph, known: Sequence[Node]) -> Graph:
+    """The body with the values of some nodes as further inputs. Gradients still go back through those nodes."""
+    given, new = {node: Node(INPUT, (), {}, node.shape, node.dtype) for node in known}, dict[Node, Node]()
+    for node in body.nodes:
+        new[node] = replace(node, operands=tuple(new[x] for x in node.operands)) if node.operands else node
+        if node in given:
+            new[node] = Node(Backend.recall, (given[node], new[node]), {}, node.shape, node.dtype)
+    return Graph((*body.inputs, *given.values()), tuple(new[x] for x in body.outputs))
+
+
 def _scan(
     values: Tensors, *, bodies: tuple[Graph], carries: int, xs: int, length: Size, reverse: bool
 ) -> tuple[Tensors, _WayBack]:
     """The way forward keeps the carries that each step starts from. The way back is a scan in the other direction."""
     (body,), first_fixed = bodies, carries + xs
     sequences, fixed = values[carries:first_fixed], values[first_fixed:]
+    products = _worth_keeping(body, carries)
+    telling, told = replace(body, outputs=(*body.outputs, *products)), _told(body, products)
     kept = control.scan(
-        lambda given: run_body(body, given + fixed) + given[:carries], values[:carries], sequences, length, reverse
+        lambda given: run_body(telling, given + fixed) + given[:carries], values[:carries], sequences, length, reverse
     )
-    results, history = kept[: len(body.outputs)], kept[len(body.outputs) :]
+    results, known, history = (
+        kept[: len(body.outputs)],
+        kept[len(body.outputs) : len(telling.outputs)],
+        kept[len(telling.outputs) :],
+    )
 
     def backward(arrived: Cotangents, wanted: Flags) -> Gradients:
         last = list(compress(or_zeros(arrived[:carries], values[:carries]), wanted))
@@ -54,12 +85,13 @@ def _scan(
 
         def step(given: Tensors) -> Tensors:
             seeds = _spread(given, wanted[:carries]) + _spread(given[count + first_fixed :], seeded)
-            found = _body_gradients(body, given[count : count + first_fixed] + fixed, wanted, seeds)
+            inputs = given[count : count + first_fixed] + fixed + given[len(given) - len(known) :]
+            found = _body_gradients(told, inputs, [*wanted, *[False] * len(known)], seeds)
             parts = found[len(found) - len(totals) :]
             sums = [total + part for total, part in zip(given[len(last) : count], parts, strict=True)]
             return found[: len(last)] + sums + found[len(last) : len(found) - len(totals)]
 
-        rows = [*history, *sequences, *[g for g in arrived[carries:] if g is not None]]
+        rows = [*history, *sequences, *[g for g in arrived[carries:] if g is not None], *known]
         found = control.scan(step, last + totals, rows, length, not reverse)
         return _spread(found[: len(last)] + found[count:] + found[len(last) : count], wanted)
 

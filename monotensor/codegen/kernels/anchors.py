@@ -78,12 +78,14 @@ def streamed(anchor: Anchor) -> list[Node]:
     """What must lie in memory, because the kernel reads it many times: a view's source, if its loops can walk that."""
     op = anchor.node.op
     loops = anchor.axes[-1:] if op is Backend.matmul else anchor.axes[-3:]
-    nodes = []
+    nodes: list[Node] = []
+    first: Shape = ()
     for operand in anchor.operands[1:3] if op is Backend.attention else anchor.operands:
         offset, source = offset_behind(operand.node, operand.index), viewed(operand.node)
         nests = [None if offset is None else nest(offset, loop) for loop in loops]
         # A product can walk its left operand with nested loops. Attention, as a source, stores in any order for free.
         nested = op is Backend.matmul and operand is anchor.operands[0] and source.op is not Backend.attention
-        walkable = all(each is not None and (nested or len(each) == 1) for each in nests)
+        walkable = all(each is not None and (nested or len(each) == 1 or same(each, first)) for each in nests)
+        first = nests[0] or () if nested and walkable else ()  # the same loops walk the right one
         nodes.append(source if walkable or op not in ANCHORS[:2] else operand.node)
     return nodes

@@ -4,12 +4,25 @@ from functools import partial
 
 from monotensor.codegen.passes.convolutions import fold_scales, lower_convolutions, share_padding
 from monotensor.codegen.passes.folding import fold_constants
+from monotensor.codegen.passes.hoisting import hoist_packing, hoist_products
 from monotensor.codegen.passes.products import merge_siblings, pack_weights, unpad_weights
 from monotensor.codegen.passes.simplify import simplify
+from monotensor.codegen.passes.splitting import split_sums
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.graph import Graph
 
-PASSES = (simplify, fold_constants, fold_scales, lower_convolutions, share_padding, merge_siblings, pack_weights)
+PASSES = (
+    simplify,
+    fold_constants,
+    fold_scales,
+    lower_convolutions,
+    share_padding,
+    hoist_products,
+    split_sums,
+    merge_siblings,
+    pack_weights,
+    hoist_packing,
+)
 
 
 def optimise(graph: Graph, evaluator: Backend, compact: bool = False) -> Graph:

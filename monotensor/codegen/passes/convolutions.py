@@ -13,7 +13,8 @@ from monotensor.codegen.kernels.views import COPY, is_constant, viewed
 from monotensor.codegen.passes.folding import folding
 from monotensor.codegen.passes.layout import ChannelsLast, last
 from monotensor.codegen.passes.rewrite import Plan, Rewriter, rewrite, with_bodies
-from monotensor.codegen.passes.simplify import expand, tidy
+from monotensor.codegen.passes.simplify import WINDOWED, expand, tidy
+from monotensor.codegen.passes.splitting import deep_product, depth_parts
 from monotensor.codegen.passes.winograd import best_tile, winograd
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.dtypes import float32
@@ -25,6 +26,7 @@ from monotensor.tensors.windows import padded, unfolded
 
 _FEW_CHANNELS = 7  # that fill too little of a vector, so that a depthwise filter runs along the rows instead
 _FEW_TAPS = 25
+_WINDOW = ("sizes", "stride", "padding", "dilation", "groups")
 _DECADES = 15  # a scale further from 1 could take a weight out of range, though the result is in range
 
 
@@ -76,10 +78,11 @@ def _scaled(chain: list[Node], t: Rewriter, new: Callable[[Node], AnyTensor]) ->
 
 def lower_convolutions(graph: Graph, evaluator: Backend, tiled: bool = True) -> Graph:
     """`tiled` allows Winograd's method."""
-    if not _has(graph, Backend.conv, Backend.pool):
+    if not _has(graph, *WINDOWED):
         return graph
     layout = ChannelsLast()
-    return rewrite(graph, evaluator, folding(graph), partial(_lower, layout, tiled), layout, expand, tidy)
+    graph = rewrite(graph, evaluator, _mask_before_unpool) if _has(graph, Backend.unpool) else graph
+    return rewrite(graph, evaluator, folding(graph), partial(_lower, layout, tiled), _correlate, layout, expand, tidy)
 
 
 def _lower(layout: ChannelsLast, tiled: bool, t: Rewriter, node: Node) -> AnyTensor | None:
@@ -113,6 +116,46 @@ def _lower(layout: ChannelsLast, tiled: bool, t: Rewriter, node: Node) -> AnyTen
         return layout.first(t.matmul(rows.reshape(*places, depth), filters[0]))
     sums = t.matmul(rows.reshape(groups, product(places), depth), filters)
     return layout.first(sums.swapaxes(0, 1).reshape(*places, outputs))
+
+
+def _correlate(t: Rewriter, node: Node) -> AnyTensor | None:
+    """The gradient of filters, from the same view of the windows as the convolution has, in parts along the batch."""
+    if node.op is not Backend.correlate:
+        return None
+    (x, g), (outputs, inputs), spatial = map(last, t.operands(node)), node.shape[:2], range(1, len(node.shape) - 1)
+    sizes, stride, padding, dilation, groups = (node.attributes[name] for name in _WINDOW)
+    windows = unfolded(t, padded(t, x, spatial, padding), spatial, sizes, stride, dilation)
+    rank, places = x.ndim, g.shape[:-1]
+    if same(inputs, 1) and same(outputs, groups) and groups > 1:
+        terms = windows.permute(0, *range(rank, windows.ndim), *range(1, rank)) * g.reshape(
+            places[0], *[1] * len(sizes), *g.shape[1:]
+        )
+        sums = terms.sum(tuple(range(rank - 1, windows.ndim - 1))).sum(0)
+        return sums.permute(rank - 2, *range(rank - 2)).reshape(node.shape)
+    depth, width = inputs * math.prod(sizes), outputs // groups
+    left, right = (
+        each.reshape(product(places), groups, n).swapaxes(0, 1) for each, n in ((windows, depth), (g, width))
+    )
+    sums = deep_product(left, right, depth_parts(places[0], product(places[1:]), depth, width))
+    return sums.mT.reshape(node.shape)
+
+
+def _mask_before_unpool(t: Rewriter, node: Node) -> AnyTensor | None:
+    """A ReLU before a max pool lets the gradient pass wherever the maximum does, so the way back needs only that."""
+    if node.op is not Backend.where:
+        return None
+    test, zero, spread = node.operands
+    if (
+        spread.op is not Backend.unpool
+        or spread.attributes["combine"] != "maximum"
+        or test.op is not Backend.less_equal
+    ):
+        return None
+    (g, x, y), limit = t.operands(spread), test.operands[1]
+    plain = zero.op is Backend.full and zero.attributes["value"] == 0 and not zero.shape and not limit.shape
+    if not plain or test.operands[0] is not x.native:
+        return None
+    return t.unpool(g.masked_fill(y <= t.tensor(limit), 0), x, y, **spread.attributes)
 
 
 def share_padding(graph: Graph, evaluator: Backend) -> Graph:

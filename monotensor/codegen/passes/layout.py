@@ -13,7 +13,7 @@ from monotensor.tensors.ops import Elementwise, Reduction
 from monotensor.tensors.tensor import AnyTensor
 
 _PER_AXIS = {Backend.pad: ("widths",), Backend.strided_slice: ("starts", "steps", "shape")}
-_WITH_AXES = (Backend.concat, Backend.pool)
+_WITH_AXES = (Backend.concat, Backend.pool, Backend.unpool)
 
 
 def _to_last(rank: int) -> tuple[int, ...]:

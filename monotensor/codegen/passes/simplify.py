@@ -7,15 +7,16 @@ from monotensor.tensors.backend import Backend
 from monotensor.tensors.dtypes import Float, kind_of
 from monotensor.tensors.graph import INPUT, Graph, Node
 from monotensor.tensors.ops import Reduction, Search, View
-from monotensor.tensors.symbolic import Size, product, same
+from monotensor.tensors.symbolic import Size, at_most, product, same
 from monotensor.tensors.tensor import AnyTensor
 
 WIDEST_HEAD = 512  # the attention kernel keeps a few vectors of queries and of results on the stack
+WINDOWED = (Backend.conv, Backend.correlate, Backend.pool, Backend.unpool)
 
 
 def simplify(graph: Graph, evaluator: Backend) -> Graph:
     """Convolution and pooling stay whole, until the layout is chosen."""
-    return rewrite(graph, evaluator, tidy, lambda t, x: None if x.op in (Backend.conv, Backend.pool) else expand(t, x))
+    return rewrite(graph, evaluator, tidy, lambda t, x: None if x.op in WINDOWED else expand(t, x))
 
 
 def expand(t: Rewriter, node: Node) -> AnyTensor | None:
@@ -71,6 +72,15 @@ def _view(t: Rewriter, node: Node) -> AnyTensor | None:
             if same(node.attributes["starts"], tuple(corner)) and same(node.shape, part.shape):
                 return t.tensor(part)
             corner[operand.attributes["axis"]] += part.shape[operand.attributes["axis"]]
+    if node.op is Backend.strided_slice and operand.op is Backend.pad and set(node.attributes["steps"]) == {1}:
+        starts = [
+            at - before for at, (before, _) in zip(node.attributes["starts"], operand.attributes["widths"], strict=True)
+        ]
+        spans = list(zip(starts, node.shape, operand.operands[0].shape, strict=True))
+        if all(same((start, size), (0, inside)) for start, size, inside in spans):
+            return t.operands(operand)[0]
+        if any(at_most(start + size, 0) or at_most(inside, start) for start, size, inside in spans):
+            return t.full(shape=node.shape, value=operand.attributes["value"], dtype=node.dtype)
     if node.op is Backend.permute:
         axes = node.attributes["axes"]
         if axes == tuple(sorted(axes)):

@@ -1,7 +1,7 @@
 """The schedule of independent elements: vectors along the last axis, with tiles where an operand is transposed."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 from monotensor.codegen.kernels.formula import Element, Expr, walk
@@ -27,15 +27,19 @@ def row_tasks(
     k: Builder, axes: Sequence[Axis], length: Size, parts: Size = 1
 ) -> Iterator[tuple[dict[Axis, Size], Size]]:
     """A loop over every point of the axes and every part of its row, in which short rows share a task."""
+    whole: list[Axis] = []  # the last axes, if they are so short that a task takes them whole
+    while axes[1:] and at_most(2 * length * axes[-1].extent, TASK_ELEMENTS):
+        axes, whole, length = axes[:-1], [axes[-1], *whole], length * axes[-1].extent
     outer, rows = vector_axis(axes)
     together = maximum(TASK_ELEMENTS // maximum(length, 1), 1)
     together = rows.extent if isinstance(rows.extent, int) and at_most(rows.extent, together) else together
     with task_grid(k, (*extents(outer), ceil_div(rows.extent, together), parts)) as (*index, block, part):
         count = together if same(rows.extent % together, 0) else minimum(together, rows.extent - block * together)
-        with k.loop(count) as row:
+        with k.loop(count) as row, ExitStack() as loops:
             at = block * together + row
             at = at if isinstance(at, int) else k.bind(k.size(at), rows.extent)
-            yield dict(zip(outer, index, strict=True)) | {rows: at}, part
+            inside = {each: loops.enter_context(k.loop(each.extent)) for each in whole}
+            yield dict(zip(outer, index, strict=True)) | {rows: at} | inside, part
 
 
 def schedule_map(k: Builder, reader: Reader, kernel: Kernel) -> Size:
