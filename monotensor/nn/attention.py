@@ -88,7 +88,9 @@ def _attend_with_weights(
         weights = scores.softmax()
     else:
         hidden = bias == -math.inf
-        weights = (scores + bias.astype(q.dtype)).masked_fill(hidden, -math.inf).softmax().masked_fill(hidden, 0)
+        blind = hidden.all(-1, keepdims=True) if hidden.ndim else hidden  # whose softmax would be NaN on the way
+        scores = (scores + bias.astype(q.dtype)).masked_fill(hidden, -math.inf).masked_fill(blind, 0)
+        weights = scores.softmax().masked_fill(hidden, 0)
     weights = dropout(weights, p)
     return (weights @ v).flatten(-4, -3), weights.flatten(-4, -3)
 

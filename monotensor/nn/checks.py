@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Sequence
 
+import numpy as np
+
 from monotensor.runtime.errors import BoundsError, DTypeError, OptionError, ShapeError
 from monotensor.tensors.dtypes import Int, int64, kind_of
 from monotensor.tensors.functions.creation import arange
@@ -43,5 +45,5 @@ def checked_below(what: str, x: AnyTensor, limit: Size) -> AnyTensor:
     try:
         return arange(limit, backend=x.backend)[x.masked_fill(x < 0, limit)]
     except BoundsError:
-        wrong = [value for value in x.numpy().ravel().tolist() if not 0 <= value < limit]
+        wrong = [value for value in np.asarray(x.backend.peek(x)).ravel().tolist() if not 0 <= value < limit]
         raise BoundsError(f"{what} must be from 0 to {limit - 1}, but one is {wrong[0]}") from None

@@ -146,9 +146,9 @@ class Tensor(Handle, Generic[B, D, K]):
         raise DTypeError("tensors are immutable; write x = x.at[key].set(value)")
 
     def __repr__(self) -> str:
-        if isinstance(self.backend, Transform):
+        if not is_known(self):
             return f"Tensor(traced, shape={self.shape}, dtype={self.dtype})"
-        values = np.array2string(self.backend.to_numpy(self), separator=", ", prefix="Tensor(")
+        values = np.array2string(np.asarray(self.backend.peek(self)), separator=", ", prefix="Tensor(")
         shape = f"shape={self.shape}, " if "..." in values or values == "[]" else ""
         return f"Tensor({values}, {shape}dtype={self.dtype}, backend={self.backend.name})"
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from monotensor.runtime.errors import DTypeError, OptionError, ShapeError
 from monotensor.tensors.dispatch import backend_for
 from monotensor.tensors.functions.operands import as_axis, as_shape, as_tensor
@@ -18,17 +20,17 @@ from monotensor.transforms.nested import States, check_functions, in_place_of, l
 MappedStates: TypeAlias = States | Mapping[int, States] | None
 
 
-def _with_axes(name: str, axes: Any, value: Any, change: Callable[[Any, int | None], Any]) -> Any:
+def _with_axes(name: str, axes: Any, value: Any, change: Callable[[Any, Any], Any]) -> Any:
     """Change each leaf, given its axis. One axis, or None, stands for all of a nested value."""
-    if axes is None or isinstance(axes, int):
+    if axes is None or isinstance(axes, int | np.integer):
         return mapped(value, lambda leaf: change(leaf, axes))
     if isinstance(axes, dict) and isinstance(value, dict) and axes.keys() == value.keys():
         return {key: _with_axes(name, axes[key], item, change) for key, item in value.items()}
     if isinstance(axes, tuple | list) and isinstance(value, tuple | list) and len(axes) == len(value):
         items = [_with_axes(name, *pair, change) for pair in zip(axes, value, strict=True)]
         return items if isinstance(value, list) else getattr(value, "_make", tuple)(items)
-    outline = mapped(value, lambda leaf: ...)
-    raise OptionError(f"vmap's {name} must be an integer or None, or be nested as {outline} is; got {axes!r}")
+    outline = mapped(value, lambda leaf: 0)
+    raise OptionError(f"vmap's {name} must be an integer or None, or nested as in {outline}; got {axes!r}")
 
 
 def _axes_of_states(*groups: MappedStates) -> dict[State, int]:

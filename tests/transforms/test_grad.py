@@ -80,6 +80,11 @@ def test_eager_code_may_branch_on_values():
     assert mt.grad(lambda x: mt.while_loop(lambda y: y < 50, lambda y: y * x, x))(3.0) == 4 * 27
 
 
+def test_eager_values_can_be_printed(capsys):
+    mt.grad(lambda x: print(x * 2) or x)(1.25)
+    assert "2.5" in capsys.readouterr().out
+
+
 def test_a_tensor_that_is_left_behind_is_an_ordinary_one():
     seen = []
     mt.grad(lambda x: mt.grad(lambda y: seen.append(x * y) or seen[0])(2.0))(3.0)
@@ -378,6 +383,12 @@ def test_debug_nans_names_the_first_operation_and_its_line():
             function(mt.tensor(X))
     with mt.debug_nans(), pytest.raises(FloatingPointError, match="linear was given a NaN"):
         nn.Linear(1, 1)(mt.tensor([np.nan]))
+
+
+def test_debug_nans_finds_none_in_a_row_that_is_all_padding():
+    layer, x, padding = nn.MultiheadAttention(4, 2), mt.tensor(normal(3, 2, 4)), mt.tensor([[True] * 3, [False] * 3])
+    with mt.debug_nans():
+        assert mt.grad(lambda x: layer(x, x, x, padding)[0].sum())(x).isfinite().all()
 
 
 @pytest.mark.parametrize(

@@ -185,6 +185,7 @@ def escape():
         (mt.TraceError, "out_states", lambda: mt.vmap(nn.BatchNorm1d(4))(normal(2, 3, 4))),
         (mt.TraceError, "mt.cond", lambda: mt.vmap(lambda x: x if x[0] > 0 else -x)(A)),
         (mt.TraceError, "depends on data", lambda: mt.vmap(lambda x: x[x > 0])(A)),
+        (mt.BoundsError, "but one is 7", lambda: mt.vmap(nn.cross_entropy)(A, np.array([1, 7, 0]))),
         (mt.TraceError, "outside the function", escape),
     ],
 )
