@@ -26,6 +26,7 @@ class Target:
     tune: str = ""  # a CPU to order the instructions for, without using any that `cpu` lacks
     vector_bytes: int = 16  # 1 if there are no vectors
     vector_registers: int = 16
+    tile_rows: int = 6  # of a product. With 4 vectors of 32 registers or 2 of 16, the most multiplications for each load
     has_fma: bool = False
     has_scale: bool = False  # an instruction for x * 2**n
     has_rounding: bool = True  # instructions for floor, ceil, trunc and round
@@ -101,7 +102,15 @@ RISCV64 = Target(
     has_fma=True,
     flushes=False,
 )
-WASM32 = Target("wasm32-simd", "wasm32-unknown-unknown", "generic", "+simd128", flushes=False, index_bits=32)
+WASM32 = Target(
+    "wasm32-simd",
+    "wasm32-unknown-unknown",
+    "generic",
+    "+simd128",
+    tile_rows=4,  # engines keep all of a step's loads in registers at once, and on x86 have only 15
+    flushes=False,
+    index_bits=32,
+)
 CORTEX_M4 = Target(
     "cortex-m4",
     "thumbv7em-unknown-none-eabihf",

@@ -30,6 +30,7 @@ _INSTRUCTIONS = {
     "less_equal": ("fcmp ole", "icmp sle", "icmp ule"),
 }
 _INTRINSICS = {"abs": "fabs", "round": "roundeven"}
+_LONGEST_STEP = 1 << 15  # elements: in bytes it is less than any address in use, so an address less this is positive
 
 
 def _type(dtype: DType, lanes: int = 1) -> str:
@@ -67,6 +68,7 @@ class _Renderer:
         self.values: dict[Register | Buffer, Operand] = dict(
             zip([*procedure.buffers, *words], f.arguments, strict=True)
         )
+        self.sums: dict[Register, tuple[Register, int]] = {}  # those that are another plus a small constant
         align = 8 if module.target.vector_bytes == 1 else ALIGNMENT if module.target.is_x86 else 16
         for buffer in procedure.locals:
             stored = ELEMENTS[buffer.dtype].storage
@@ -85,6 +87,9 @@ class _Renderer:
             match statement:
                 case ir.Compute(result, operation, operands):
                     values[result] = self.compute(result, operation, operands)
+                    last = values[operands[-1]].text
+                    if operation == "add" and last.isdecimal() and int(last) < _LONGEST_STEP:
+                        self.sums[result] = operands[0], int(last)
                 case ir.Constant(result, numbers):
                     text = _literal(numbers[0], result.dtype)
                     if result.lanes > 1:
@@ -183,7 +188,14 @@ class _Renderer:
         return self.f.call(_type(dtype, lanes), name, *given, given[0], every_lane, current_rounding)
 
     def address(self, buffer: Buffer, offset: Register) -> Operand:
-        return self.f.at(self.values[buffer], self.values[offset], _type(ELEMENTS[buffer.dtype].storage))
+        f, kind = self.f, _type(ELEMENTS[buffer.dtype].storage)
+        if f.module.target.system != "wasm" or offset.lanes > 1:
+            return f.at(self.values[buffer], self.values[offset], kind)
+        # WebAssembly takes a constant into a load or a store only if adding it is known not to wrap. Strength reduction
+        # would forget that, so the rest of the address is hidden from it.
+        rest, step = self.sums.get(offset, (offset, 0))
+        base = f.let("ptr", f"freeze {f.at(self.values[buffer], self.values[rest], kind)}")
+        return f.let("ptr", f"getelementptr nuw {kind}, {base}, i32 {step}")
 
     def masked(self, names: tuple[str, str], value: Register, address: Operand) -> tuple[str, Operand]:
         """The masked intrinsic for consecutive or for scattered elements, and its address operand."""

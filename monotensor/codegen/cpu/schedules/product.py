@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from monotensor.codegen.cpu.schedules.register_tile import TILE_ROWS, Progress, RegisterTile, in_turn
+from monotensor.codegen.cpu.schedules.register_tile import Progress, RegisterTile, in_turn
 from monotensor.codegen.kernels.kinds import Product
 from monotensor.codegen.kernels.views import PANEL, Axis, extents
 from monotensor.codegen.loops.builder import Builder
@@ -24,7 +24,7 @@ _LIGHT_EPILOGUE = 8  # cycles a vector, up to which the epilogue is unrolled ove
 
 def schedule_product(k: Builder, reader: Reader, kernel: Product) -> Size:
     rows, columns, lanes = kernel.row.extent, kernel.column.extent, k.target.lanes(kernel.left.dtype)
-    batches, panels, tiles = product(extents(kernel.axes)), ceil_div(columns, PANEL), ceil_div(rows, TILE_ROWS)
+    batches, panels, tiles = product(extents(kernel.axes)), ceil_div(columns, PANEL), ceil_div(rows, k.target.tile_rows)
     wanted = ceil_div(_ENOUGH_TASKS, max(bounds(batches * panels)[0], 1))
     blocks = maximum(ceil_div(tiles, _BLOCK_TILES), minimum(wanted, tiles // 2))
     with task_grid(k, (*extents(kernel.axes), blocks, panels)) as (*batch, block, panel):
@@ -49,15 +49,15 @@ def _panel_widths(k: Builder, columns: Size, panel: Size) -> Iterator[Size]:
         yield rest if isinstance(rest, int) else k.bind(k.size(rest), PANEL)
 
 
-def _heights(rows: Size) -> list[int]:
+def _heights(rows: Size, tallest: int) -> list[int]:
     """The heights that tiles can have. The rows are shared evenly, since a tile of few rows is short of loads."""
     if isinstance(rows, int):
         counts = [rows]
     else:
         unit = math.gcd(*[coefficient for _, coefficient in terms(rows)])  # the rows are a multiple of this
         first = max(math.ceil(rows.low / unit), 1) * unit
-        counts = [n for n in range(first, first + unit * TILE_ROWS**2, unit) if n <= rows.high]
-    tiles = [max(math.ceil(n / TILE_ROWS), 1) for n in counts]
+        counts = [n for n in range(first, first + unit * tallest**2, unit) if n <= rows.high]
+    tiles = [max(math.ceil(n / tallest), 1) for n in counts]
     found = {way(n / count) for n, count in zip(counts, tiles, strict=True) for way in (math.floor, math.ceil)}
     return sorted(found - {0}, reverse=True)
 
@@ -74,13 +74,13 @@ class _Task:
     tiles: Size
 
     def emit(self) -> None:
-        k, dtype = self.k, self.kernel.left.dtype
-        heights, light = _heights(self.kernel.row.extent), self.reader.cost <= _LIGHT_EPILOGUE
+        k, dtype, tallest = self.k, self.kernel.left.dtype, self.k.target.tile_rows
+        heights, light = _heights(self.kernel.row.extent, tallest), self.reader.cost <= _LIGHT_EPILOGUE
         # The other heights share one loop for their epilogue, which reads the sums back from the stack.
-        unrolled = [n for n in heights if light and (n >= TILE_ROWS - 1 or len(heights) <= 2)]
+        unrolled = [n for n in heights if light and (n >= tallest - 1 or len(heights) <= 2)]
         with k.loop(self.tiles) as tile:
             row, height = self.rows_of(self.first_tile + tile, heights)
-            shared = k.scratch(dtype, TILE_ROWS * PANEL)
+            shared = k.scratch(dtype, tallest * PANEL)
             for rows in heights:
                 with when_equal(k, height, rows):
                     sums = k.scratch(dtype, rows * PANEL) if rows in unrolled else shared
@@ -88,7 +88,7 @@ class _Task:
                     for offset in range(rows) if rows in unrolled else ():
                         self.finish(row, offset, sums)
             if unrolled != heights:
-                with k.when(k.size(height) < min(unrolled, default=TILE_ROWS + 1)), k.loop(height) as line:
+                with k.when(k.size(height) < min(unrolled, default=tallest + 1)), k.loop(height) as line:
                     self.finish(row, line, shared)
 
     def rows_of(self, tile: Size, heights: list[int]) -> tuple[Size, Size]:
@@ -96,10 +96,10 @@ class _Task:
         k, total = self.k, self.kernel.row.extent
         if len(heights) == 1:
             return tile * heights[0], heights[0]
-        tiles = ceil_div(total, TILE_ROWS)
+        tiles = ceil_div(total, k.target.tile_rows)
         least, taller = total // tiles, total % tiles
         row, height = tile * least + minimum(tile, taller), least + minimum(maximum(taller - tile, 0), 1)
-        return k.bind(k.size(row), total), k.bind(k.size(height), TILE_ROWS + 1)
+        return k.bind(k.size(row), total), k.bind(k.size(height), k.target.tile_rows + 1)
 
     def multiply(self, tile: Size, row: Size, rows: int, sums: Buffer) -> None:
         """Fill `sums` with some rows of the product, a register tile at a time."""

@@ -15,7 +15,6 @@ from monotensor.codegen.target import ALIGNMENT
 from monotensor.tensors.layout import flatten
 from monotensor.tensors.symbolic import Size, at_most, bounds, ceil_div, maximum, minimum, product, same
 
-TILE_ROWS = 6  # with 4 vectors of 32 registers or 2 of 16, the most multiplications for each load
 _LONG_DEPTH, _DEPTH_BLOCK = 4096, 512  # a longer sum is added in blocks, which bounds its rounding error
 _SUMS_IN_FLIGHT = 4  # the latency of a multiply-add, in cycles
 _SHORT_LOOP = 4  # steps that are written out, since a loop would cost as much as they do
@@ -116,7 +115,7 @@ class RegisterTile:
         if not kernel.packed:  # short pieces of rows, which the processor does not take for a stream
             for vector in self.vectors[:: max(line // self.vectors[0].lanes, 1)]:
                 k.prefetch(buffer, offset(step + _ROWS_AHEAD, self.column + vector.start))
-        elif self.progress is not None and self.rows > 2 and not at_most(kernel.row.extent, TILE_ROWS):
+        elif self.progress is not None and self.rows > 2 and not at_most(kernel.row.extent, k.target.tile_rows):
             # The next panel, evenly over all steps of the task; after the last come the next kernel's weights.
             # A tile of fewer rows is short of loads as it is.
             pace = ceil_div(PANEL, maximum(self.progress.down, 2) * self.progress.across)
