@@ -175,7 +175,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Print the cosine similarity of each pair of sentences.")
     parser.add_argument("sentences", nargs="*", default=SENTENCES)
     parser.add_argument("--model", default=PUBLISHED, help="a Hugging Face name or a folder (default: %(default)s)")
+    parser.add_argument("--backend", help="ndarray or wgpu")
     options = parser.parse_args()
+    mt.set_backend(options.backend)
 
     model = load(options.model)
     tokens, mask = tokenize(options.model, options.sentences, model.config.max_position_embeddings)

@@ -112,7 +112,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Print the five likeliest classes of each image.")
     parser.add_argument("images", nargs="+", type=Path)
     parser.add_argument("--model", default=PUBLISHED, help="a Hugging Face name or a folder (default: %(default)s)")
+    parser.add_argument("--backend", help="ndarray or wgpu")
     options = parser.parse_args()
+    mt.set_backend(options.backend)
 
     try:
         images = np.stack([preprocess(options.model, path) for path in options.images])

@@ -215,6 +215,7 @@ from monotensor.transforms.spec import Spec
 from monotensor.transforms.vmap import vmap
 
 if TYPE_CHECKING:
+    from monotensor.backends.wgpu import Wgpu
     from monotensor.runtime.session import Session
     from monotensor.training import History, accuracy, evaluate, fit
     from monotensor.transforms.jit import Jitted, jit
@@ -224,6 +225,7 @@ else:
     # The compiler is imported when it is first asked for, which keeps `import monotensor` quick.
     _LATE = {
         **dict.fromkeys(["History", "accuracy", "evaluate", "fit"], "training"),
+        "Wgpu": "backends.wgpu",
         "Jitted": "transforms.jit",
         "jit": "transforms.jit",
         "Session": "runtime.session",
@@ -272,6 +274,7 @@ __all__ = [
     "TableBackend",
     "Tensor",
     "TraceError",
+    "Wgpu",
     "abs",
     "accuracy",
     "acos",

@@ -2,11 +2,13 @@
 
 import pytest
 
+import monotensor as mt
 from monotensor.codegen.loops import ir
 from monotensor.codegen.loops.builder import Builder, Value
 from monotensor.runtime.status import INDEX_OUT_OF_RANGE
 from monotensor.tensors.symbolic import at_most
-from tests.paths import COMPILED, EAGER, TARGETS
+from tests.gpus import gpu
+from tests.paths import COMPILED, EAGER, GPU_COMPILED, GPU_EAGER, TARGETS
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -51,16 +53,24 @@ def checked_scratch(monkeypatch, tmp_path):
 
 def _parameter(path):
     """The quick run has every target once, and both kinds of size."""
-    quick = path.target is None or path.symbolic == (TARGETS.index(path.target) == 1) or len(TARGETS) == 1
+    if path.gpu:
+        quick = path.symbolic
+    else:
+        quick = path.target is None or path.symbolic == (TARGETS.index(path.target) == 1) or len(TARGETS) == 1
     return pytest.param(path, id=str(path), marks=() if quick else pytest.mark.full)
 
 
-@pytest.fixture(params=[_parameter(path) for path in (EAGER, *COMPILED)])
+@pytest.fixture(params=[_parameter(path) for path in (EAGER, *COMPILED, GPU_EAGER, *GPU_COMPILED)])
 def path(request):
-    """Eager, and specialised for each target that runs here, with static and with symbolic sizes."""
+    """Eager, and specialised for each target that runs here and for the GPU, with static and with symbolic sizes."""
     return request.param
 
 
-@pytest.fixture(params=[_parameter(path) for path in COMPILED])
+@pytest.fixture(params=[_parameter(path) for path in (*COMPILED, *GPU_COMPILED)])
 def compiled_path(request):
     return request.param
+
+
+@pytest.fixture(params=["ndarray", "wgpu"])
+def backend(request):
+    return gpu() if request.param == "wgpu" else mt.get_backend("ndarray")

@@ -1,11 +1,13 @@
 """The ways to run a function on NumPy arrays, and the comparison of their results."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
 
 import monotensor as mt
 from monotensor.codegen.target import AVX2, AVX512, SSE, runs_here
+from tests.gpus import PORTABLE, WHOLE, gpu
 
 TARGETS = [target.name for target in (AVX512, AVX2, SSE) if runs_here(target)] or ["native"]
 
@@ -20,15 +22,31 @@ class Path:
 
     target: str | None = None
     symbolic: bool = False
+    gpu: str | None = None
 
     def __str__(self):
-        return "eager" if self.target is None else f"{self.target}-{'symbolic' if self.symbolic else 'static'}"
+        way = "eager" if self.target is None else "symbolic" if self.symbolic else "static"
+        return "-".join(filter(None, (self.gpu or self.target, way)))
+
+    @property
+    def backend(self):
+        return gpu(self.gpu) if self.gpu else mt.get_backend("ndarray")
+
+    @property
+    def slack(self):
+        """The further ulps by which a hardware GPU may be off: WGSL lets its division and square root be."""
+        return 3 if self.gpu and not self.backend.metadata()["software"] else 0
 
     def prepare(self, function, *specs, backend=None):
         """The function as one from arrays to arrays."""
         if self.target is not None:
-            return mt.specialize(function, *specs, target=self.target, backend=backend)
-        return lambda *arrays: map_leaves(mt.Tensor.numpy, function(*map_leaves(mt.tensor, arrays)))
+            return mt.specialize(function, *specs, target=self.target, backend=self.backend if self.gpu else backend)
+
+        def run(*arrays):
+            with mt.use_backend(self.backend) if self.gpu else nullcontext():
+                return map_leaves(mt.Tensor.numpy, function(*map_leaves(mt.tensor, arrays)))
+
+        return run
 
     def spec(self, array):
         """On a symbolic path, equal sizes share a name. A size of 1 stays, since only that broadcasts."""
@@ -40,6 +58,9 @@ class Path:
 
 EAGER = Path()
 COMPILED = [Path(target, symbolic) for symbolic in (False, True) for target in TARGETS]
+GPU_EAGER = Path(gpu=WHOLE)
+GPU_COMPILED = [Path("native", symbolic, WHOLE) for symbolic in (False, True)]
+GPU_PORTABLE = [Path("native", symbolic, PORTABLE) for symbolic in (False, True)]
 
 
 def assert_matches(got, want, tolerance=0, scale=0.0, label=""):

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import monotensor as mt
 from monotensor.tensors.tracer import Tracer
+from tests.gpus import PORTABLE, WHOLE, gpu
 from tests.guard_pages import call_guarded
 from tests.paths import TARGETS
 from tests.random_graphs import LARGEST_RUN_SIZE, Drawing
@@ -43,13 +44,14 @@ def _oracle(recipe, arrays, rng):
         yield want.numpy(), _MARGIN * max(_largest(x - want) for x in disturbed)
 
 
-def check_random_graph(random, report=note):
+def check_random_graph(random, report=note, gpus=()):
     drawing = Drawing(random)
     recipe, rng = drawing.draw(), np.random.default_rng(random.getrandbits(32))
     assert not drawing.tracer.assumptions.solved
     specs = [spec for spec, _ in recipe.inputs.values()]
-    programs = {target: mt.specialize(recipe, *specs, target=target) for target in TARGETS[:2]}
-    report(programs[TARGETS[0]].explain("graph"))
+    programs = {name: mt.specialize(recipe, *specs, backend=gpu(name)) for name in gpus}
+    programs = programs or {target: mt.specialize(recipe, *specs, target=target) for target in TARGETS[:2]}
+    report(next(iter(programs.values())).explain("graph"))
     turns = [(LARGEST_RUN_SIZE, 5), (0, 3), (1, 1), (2, 0), (16, 17), rng.integers(1, LARGEST_RUN_SIZE, 2).tolist()]
     for turn in turns if drawing.dims else turns[:1]:
         sizes = {dim.name: max(size, dim.low) for dim, size in zip(drawing.dims, turn, strict=False)}
@@ -57,7 +59,8 @@ def check_random_graph(random, report=note):
         expected = list(_oracle(recipe, arrays, rng))
         for target, program in programs.items():
             results = program(*arrays)
-            call_guarded(program, arrays, results)
+            if not gpus:
+                call_guarded(program, arrays, results)
             for number, (got, (want, allowed)) in enumerate(zip(results, expected, strict=True)):
                 label = f"result {number} on {target} at {sizes}"
                 assert (got.dtype, got.shape) == (np.float32, want.shape), label
@@ -85,3 +88,18 @@ def test_a_few_random_graphs(random):
 @given(st.randoms(use_true_random=True))
 def test_many_random_graphs(random):
     check_random_graph(random)
+
+
+@seed(3)
+@_sweep(5)
+@given(st.randoms(use_true_random=True))
+def test_a_few_random_graphs_on_the_gpu(random):
+    check_random_graph(random, gpus=[WHOLE])
+
+
+@pytest.mark.full
+@seed(4)
+@_sweep(60)
+@given(st.randoms(use_true_random=True))
+def test_many_random_graphs_on_the_gpu(random):
+    check_random_graph(random, gpus=[random.choice([WHOLE, PORTABLE])])

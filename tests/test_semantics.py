@@ -197,10 +197,11 @@ def _program(path, rows, threads=None):
 
 
 def test_the_same_bits_on_every_run_and_with_any_number_of_threads(compiled_path):
-    arrays, runs = _operands(1543), []
-    for threads in (1, 2, 3, 5):
-        program = _program(compiled_path, 1543, threads)
-        assert program.metadata()["threads"] == threads
+    rows, runs = 300 if compiled_path.gpu else 1543, []
+    arrays = _operands(rows)
+    for threads in [None] * 2 if compiled_path.gpu else (1, 2, 3, 5):
+        program = _program(compiled_path, rows, threads)
+        assert program.metadata().get("threads") == threads
         runs += [[x.tobytes() for x in program(*arrays)] for _ in range(2)]
     assert all(run == runs[0] for run in runs)
 
@@ -346,6 +347,10 @@ def test_offsets_are_64_bit(compiled_path):
     flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000)
     x = np.frombuffer(mmap.mmap(-1, 5 * (2**30 + 3), flags), "uint8").reshape(5, -1)
     x[:, -1] = 1, 2, 3, 4, 5
+    if compiled_path.gpu:
+        with pytest.raises(MemoryError, match=r"binding limit|32 bits"):
+            compiled_path(lambda x: x[:, -1], x)
+        return
     got = compiled_path(lambda x, i: (x[:, -1], x[i, -2:], x[:, -20:].max(1)), x, i32([4, 2]))
     assert_all(got, [x[:, -1], x[[4, 2], -2:], x[:, -1]])
 

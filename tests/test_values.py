@@ -8,7 +8,7 @@ import pytest
 import monotensor as mt
 from tests.cases import FAMILIES
 from tests.guard_pages import guarded
-from tests.paths import COMPILED, EAGER, assert_matches
+from tests.paths import COMPILED, EAGER, GPU_COMPILED, GPU_EAGER, GPU_PORTABLE, assert_matches
 
 _CASES_IN_A_PROGRAM = {"elementwise": 16, "casts": 16, "products": 4, "attentions": 3}
 
@@ -25,13 +25,13 @@ def _strided(array):
     return np.repeat(array.T[..., None], 2, -1)[..., 0].T
 
 
-def _check(case, sizes, arrays, got):
+def _check(slack, case, sizes, arrays, got):
     with np.errstate(all="ignore"):
         want = case.reference(*arrays)
     got, want = (x if isinstance(x, tuple) else (x,) for x in (got, want))
     for number, (ours, theirs) in enumerate(zip(got, want, strict=True)):
         scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=1) if case.cancels else 0
-        assert_matches(ours, theirs, case.tolerance, scale, f"{case.name} at {sizes}, result {number}")
+        assert_matches(ours, theirs, case.tolerance + slack, scale, f"{case.name} at {sizes}, result {number}")
 
 
 def _run(path, cases, turns):
@@ -50,7 +50,7 @@ def _run(path, cases, turns):
             for case, own in zip(cases, arrays, strict=True)
         ]
         for each in zip(cases, turn, arrays, program(*inputs), strict=True):
-            _check(*each)
+            _check(path.slack, *each)
 
 
 def _turns(cases):
@@ -71,6 +71,24 @@ def _parameters(paths):
 def test_values(path, cases):
     turns = _turns(cases)
     _run(path, cases, turns if path.symbolic or path is EAGER else turns[:1])
+
+
+def _gpu_parameters():
+    """A software adapter compiles slowly, so the quick run has one path of every other batch."""
+    paths = [GPU_EAGER, *GPU_COMPILED]
+    for number, (name, cases) in enumerate(_batches()):
+        quick = paths[number // 2 % 3] if number % 2 == 0 else None
+        for path in paths:
+            yield pytest.param(path, cases, id=f"{name}-{path}", marks=() if path is quick else pytest.mark.full)
+        if narrow := [case for case in cases if "float64" not in f"{case.name} {[x.dtype for x in case.operands]}"]:
+            path = GPU_PORTABLE[number % 2]
+            yield pytest.param(path, narrow, id=f"{name}-{path}", marks=() if number % 6 == 1 else pytest.mark.full)
+
+
+@pytest.mark.parametrize(("path", "cases"), list(_gpu_parameters()))
+def test_values_on_the_gpu(path, cases):
+    turns = _turns(cases)
+    _run(path, cases, turns if path.symbolic else turns[:2] if path is GPU_EAGER else turns[:1])
 
 
 @pytest.mark.full

@@ -1,15 +1,18 @@
-"""Writes a program as a folder for one target: a C library, with a Python package or a JavaScript module round it."""
+"""Writes a program as a folder that runs without the engine: a C library with its wrappers, or a GPU package."""
 
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from monotensor.artifacts.deployment import Deployment
+from monotensor.artifacts.gpu import build_gpu_package
 from monotensor.artifacts.names import check_name
 from monotensor.artifacts.package import build_package
 from monotensor.artifacts.publish import publish_package
+from monotensor.backends.wgpu import Wgpu
 from monotensor.codegen.passes.products import unpad_weights
 from monotensor.codegen.plan import Plan, plan_program
+from monotensor.codegen.source import Source
 from monotensor.tensors.backend import Backend
 
 
@@ -20,3 +23,9 @@ def write_artifact(plan: Plan, folder: Path, name: str, deployment: Deployment, 
         plan = plan_program(replace(plan.source, graph=unpad_weights(plan.source.graph, evaluator)))
     with TemporaryDirectory(prefix="monotensor-") as scratch:
         return publish_package(build_package(plan, Path(scratch), name, deployment), folder)
+
+
+def write_gpu_artifact(source: Source, folder: Path, name: str, backend: Wgpu) -> Path:
+    check_name(name)
+    with TemporaryDirectory(prefix="monotensor-") as scratch:
+        return publish_package(build_gpu_package(source, Path(scratch), name, backend), folder)

@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Callable
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from monotensor.artifacts.javascript import javascript_files
 from monotensor.artifacts.ledger import check_limits, deepest_stack, largest_workspace, make_ledger
 from monotensor.artifacts.linker import Linker, library_file, write_weights
 from monotensor.artifacts.names import check_entry_name
+from monotensor.artifacts.python_files import python_files, write_files
 from monotensor.artifacts.samples import sample_call
 from monotensor.artifacts.zig import require_linker
 from monotensor.backends.ndarray.native import program_object
@@ -33,16 +33,7 @@ from ._runtime.errors import BackendError, BoundsError, DTypeError, Error, Forma
 from ._runtime.session import Session
 
 _program = _artifact.Artifact(_Path(__file__).parent, "{name}").program()
-_default = Session(_program)
-
-{entries}
-reset, get_state, set_state = _default.reset, _default.get_state, _default.set_state
-
-
-def session() -> Session:
-    """A new session, which shares the code and the weights and has state of its own."""
-    return _default.session()
-
+{common}
 
 def set_threads(threads: int) -> None:
     """How many threads a call may use. At first: MONOTENSOR_THREADS, or as many as the process may use."""
@@ -87,20 +78,9 @@ def build_package(
     elif target.system == "bare":
         files["example.c"] = c_files.bare_example(facts)
     else:
-        files |= _python_files(facts) | {"example.c": c_files.example(facts)}
-    for file, text in files.items():
-        (package / file).parent.mkdir(exist_ok=True)
-        (package / file).write_bytes(text.encode())
+        files |= python_files(facts, _MODULE) | {"example.c": c_files.example(facts)}
+    write_files(package, files)
     return package
-
-
-def _python_files(facts: dict[str, Any]) -> dict[str, str]:
-    bound = "\n".join(f"{entry['name']} = _default.{entry['name']}" for entry in facts["entries"])
-    files = {"__init__.py": _MODULE.format(name=facts["name"], entries=bound)}
-    for source in resources.files("monotensor.runtime").iterdir():
-        if source.name.endswith(".py"):
-            files[f"_runtime/{source.name}"] = source.read_text("utf-8")
-    return files
 
 
 def _describe(plan: Plan, name: str, deployment: Deployment) -> dict[str, Any]:

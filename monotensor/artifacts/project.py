@@ -10,6 +10,7 @@ from monotensor.runtime.artifact import MANIFEST
 from monotensor.runtime.files import write_atomically
 
 PROJECT = "pyproject.toml"
+WGPU = "wgpu>=0.33,<0.34"  # the runtime calls its cffi layer, which may change with any minor version
 
 _BODY = """\
 [build-system]
@@ -21,13 +22,13 @@ name = "{name}"
 version = "0.1.0"
 description = "Specialised by monotensor."
 requires-python = ">=3.11"
-dependencies = ["numpy>=2.0"]
+dependencies = {dependencies}
 
 [tool.setuptools]
 packages = {packages}
 
 [tool.setuptools.package-data]
-"*" = ["*.so", "*.dll", "*.lib", "*.dylib", "*.h", "*.c", "*.json"]
+"*" = ["*.so", "*.dll", "*.lib", "*.dylib", "*.h", "*.c", "*.json", "*.bin"]
 
 [tool.distutils.bdist_wheel]
 plat-name = "{tag}"
@@ -84,7 +85,9 @@ def update_project(folder: Path, name: str) -> None:
     tag = next((tag for tag in (tags[name], *tags.values()) if tag not in (None, "any")), "any")
     if names := [each for each in tags if tags[each] in (tag, "any")]:
         packages = [package for each in names for package in (each, f"{each}._runtime")]
-        body = _BODY.format(name=names[0], packages=json.dumps(packages), tag=tag).encode()
+        on_gpu = [f"{each}._runtime.gpu" for each in names if tags[each] == "any"]
+        lists = {"packages": packages + on_gpu, "dependencies": ["numpy>=2.0", *[WGPU] * bool(on_gpu)]}
+        body = _BODY.format(name=names[0], tag=tag, **{key: json.dumps(x) for key, x in lists.items()}).encode()
         write_atomically(folder / PROJECT, _stamp(body) + b"\n" + body)
     else:
         (folder / PROJECT).unlink(missing_ok=True)

@@ -17,7 +17,7 @@ from monotensor.runtime.errors import FormatError
 # Each file that was written, with its hash. Libraries and the manifest have none: a change to them is damage,
 # which saving again repairs, and never somebody's work.
 _RECORD = ".monotensor-files.json"
-_UNHASHED = (MANIFEST, ".so", ".a", ".dll", ".lib", ".dylib", ".wasm")
+_UNHASHED = (MANIFEST, ".so", ".a", ".dll", ".lib", ".dylib", ".wasm", ".bin", "code.json")
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 

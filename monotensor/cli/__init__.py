@@ -63,8 +63,9 @@ def specialize(
         typer.Option(metavar="NAME=VALUE", help="Fix an input of an ONNX file: sr=16000, axes=[0,1] or mask=mask.npy."),
     ] = None,
     backends: Annotated[
-        list[str] | None, typer.Option("--backend", help="The backend, such as ndarray. Several give a package each.")
+        list[str] | None, typer.Option("--backend", help="ndarray or wgpu. Several give a package each.")
     ] = None,
+    tune: Annotated[bool, typer.Option("--tune", help="For wgpu: try several tiles for each product here.")] = False,
     name: Annotated[str | None, typer.Option(help="The package's name; by default, the attribute's or file's.")] = None,
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to put the package in.")] = Path("build"),
     weights: Annotated[Path | None, typer.Option(help="A safetensors file to load into the Module.")] = None,
@@ -103,6 +104,7 @@ def specialize(
         training=training or (),
         no_training=no_training,
         backends=backends or (),
+        tune=tune,
         targets=targets or (),
         cpu=cpu,
         features=features,

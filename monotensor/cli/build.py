@@ -12,6 +12,8 @@ from monotensor.artifacts.names import check_name
 from monotensor.artifacts.project import PROJECT, listed_artifacts
 from monotensor.artifacts.publish import publish_package, replaceable_files
 from monotensor.artifacts.zig import require_linker
+from monotensor.backends.wgpu import Wgpu
+from monotensor.cli.gpu import build_gpu
 from monotensor.cli.inputs import parse_inputs, parse_sizes, specs_for
 from monotensor.cli.locate import locate
 from monotensor.cli.native import build_native
@@ -25,7 +27,7 @@ from monotensor.tensors import random
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.module import Module
 from monotensor.tensors.selection import get_backend, use_backend
-from monotensor.transforms.specialize import as_entries, cpu_backend
+from monotensor.transforms.specialize import as_entries, compiling_backend
 from monotensor.transforms.tracing import trace
 
 _NAMES_SHOWN = 5
@@ -64,10 +66,12 @@ def _jobs(request: Request) -> Iterator[Job]:
         raise UsageError("--cpu and --features describe one chip, so they go with one --target")
     if "ndarray" not in backends and (request.targets or {*chip, *limits} != {None}):
         raise UsageError("--target, --cpu, --features, --max-ram and --max-flash are for the backend ndarray")
+    if request.tune and "wgpu" not in backends:
+        raise UsageError("--tune is for the backend wgpu")
     for backend in backends.values():
         name = request.package_name + f"_{backend.name}" * (len(backends) > 1)
         if backend.name != "ndarray":
-            yield Job(backend, None, request.output / name)
+            yield Job(Wgpu(tune=True) if request.tune else backend, None, request.output / name)
             continue
         for target in targets:
             folder = request.output / target if len(targets) > 1 else request.output
@@ -79,7 +83,7 @@ def run_stages(request: Request, jobs: list[Job], report: Report, *, only_change
         with use_backend(backend):
             source = _traced(request, backend, report)
             for job in its_jobs:
-                origin = fingerprint(source, job.package.name, backend.name, job.deployment)
+                origin = fingerprint(source, job.package.name, backend.name + " tuned" * request.tune, job.deployment)
                 if only_changed and is_current(job.package, origin):
                     report.say(f"{job.package} is up to date")
                 else:
@@ -88,7 +92,9 @@ def run_stages(request: Request, jobs: list[Job], report: Report, *, only_change
 
 def build_one(job: Job, source: Source, scratch: Path, report: Report) -> tuple[Path, list[str]]:
     """Build and check one package under an empty folder. Gives its path, and lines that describe it."""
-    backend = cpu_backend(job.backend)
+    backend = compiling_backend(job.backend)
+    if isinstance(backend, Wgpu):
+        return build_gpu(source, backend, scratch, job.package.name, report)
     assert job.deployment is not None
     return build_native(source, backend, job.deployment, scratch, job.package.name, report)
 

@@ -12,7 +12,7 @@ from monotensor.artifacts.linker import library_file
 from monotensor.cli.report import UsageError
 from monotensor.codegen.target import NAMED, Target, runs_here, variants
 from monotensor.runtime.artifact import LEDGER, MANIFEST, read_manifest
-from monotensor.runtime.signature import ArrayInfo
+from monotensor.runtime.signature import ArrayInfo, Signature
 from monotensor.tensors.symbolic import LARGEST_SIZE
 
 _ALWAYS = ("name", "entries", "state", "state_bytes", "weight_bytes")
@@ -39,6 +39,11 @@ def _array(info: ArrayInfo) -> str:
     return f"{info['name']}: {info['dtype']}[{', '.join(map(str, info['shape']))}]"
 
 
+def signature_line(entry: Signature) -> str:
+    inputs, outputs = (", ".join(map(_array, infos)) for infos in (entry["inputs"], entry["outputs"]))
+    return f"{entry['name']}({inputs}) -> {outputs or 'nothing'}"
+
+
 def _is_news(guard: str) -> bool:
     """Every size is at least 0 and at most the largest."""
     return not (guard.endswith("(for its bounds)") and (guard.startswith("0 <= ") or f"<= {LARGEST_SIZE} " in guard))
@@ -48,8 +53,7 @@ def describe(package: Path, manifest: dict[str, Any]) -> Iterator[str]:
     chip = [manifest[key] for key in ("target", "cpu", "features") if manifest.get(key)]
     yield f"{package}: {manifest['name']}, for {', '.join([manifest.get('backend', 'ndarray'), *chip])}"
     for entry in manifest["entries"]:
-        inputs, outputs = (", ".join(map(_array, entry[role])) for role in ("inputs", "outputs"))
-        yield f"  {entry['name']}({inputs}) -> {outputs or 'nothing'}"
+        yield f"  {signature_line(entry)}"
         yield from (f"    needs {guard}" for guard in entry["guards"] if _is_news(guard))
     yield from (f"  state {_array(info)}" for info in manifest["state"])
     for name, needs in manifest.get("variants", {}).items():

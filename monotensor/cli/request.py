@@ -25,6 +25,7 @@ class Request:
     training: Sequence[str] = ()  # the entry points to trace in training mode
     no_training: bool = False
     backends: Sequence[str] = ()
+    tune: bool = False
     targets: Sequence[str] = ()
     cpu: str | None = None
     features: str | None = None

@@ -15,7 +15,7 @@ from monotensor.tensors.backend import Backend
 from monotensor.tensors.ops import View
 from monotensor.tensors.symbolic import LARGEST_SIZE, Dim
 
-Stage: TypeAlias = Literal["plan", "graph", "kernels", "loops", "llvm", "assembly"]
+Stage: TypeAlias = Literal["plan", "graph", "kernels", "loops", "llvm", "assembly", "wgsl"]
 
 
 def summary(launch: Launch) -> str:
@@ -75,4 +75,5 @@ def explain(plan: Plan, target: Target, stage: Stage) -> str:
             return render_program(plan, target)
         case "assembly":
             return assembly(render_program(plan, target), target)
-    raise OptionError(f"there is no stage called {stage!r}; choose from {', '.join(get_args(Stage))}")
+    stages = [name for name in get_args(Stage) if name != "wgsl"]
+    raise OptionError(f"there is no stage called {stage!r}; choose from {', '.join(stages)}")

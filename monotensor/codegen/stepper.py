@@ -46,7 +46,7 @@ class Stepper:
         count = len(results)
         new = {at: x for at, x in zip(old, graph.outputs[count:], strict=True) if x is not graph.inputs[at]}
         # The check in a while loop would return with some updates made and others not.
-        undoes = self._bindings is None and all(node.op is not WHILE for node in nodes_within(graph.nodes))
+        undoes = all(node.op is not WHILE for node in nodes_within(graph.nodes))
         chains = {at: updates_between(graph.inputs[at], x) for at, x in new.items() if undoes}
         kept = {update: saved(update) for chain in chains.values() for update in chain}
         notes = {update: [temporary(byte_size(x)) for x in nodes] for update, nodes in kept.items()}

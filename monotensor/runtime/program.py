@@ -3,18 +3,17 @@
 import ctypes
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 from numpy.typing import NDArray
 
 from . import abi, status
-from .errors import BackendError, ShapeError
+from .errors import BackendError
 from .memory import allocate
-from .signature import Manifest
-
-Builtin: TypeAlias = Callable[[tuple[Any, ...], tuple[Any, ...] | None], Any]
+from .runnable import Builtin, Runnable, shown_sizes
+from .signature import Array, Manifest, state_views
 
 _METH_FASTCALL = 0x80
 _POINTER, _OBJECT = ctypes.c_void_p, ctypes.py_object
@@ -39,8 +38,8 @@ def _interpreter() -> dict[str, int]:
     return words | {"None": id(None), "ndarray": id(np.ndarray)}
 
 
-class Program:
-    """Code and weights, which every session shares. `address` finds a symbol, and keeps the code loaded."""
+class Program(Runnable):
+    """Native code and its weights. `address` finds a symbol, and keeps the code loaded."""
 
     def __init__(
         self, manifest: Manifest, address: Callable[[str], int], weights: NDArray[np.uint8], pool_run: int, threads: int
@@ -57,27 +56,41 @@ class Program:
         return self._address(abi.symbol("", role, entry))
 
     def measure(self, entry: int, sizes: dict[str, int]) -> tuple[int, list[tuple[int, ...]]]:
-        """The workspace's bytes and the outputs' shapes for some sizes, which must meet the guards."""
         signature = self.manifest["entries"][entry]
         given = np.array([sizes[name] for name in signature["sizes"]], np.intp)
         result = np.zeros(1 + sum(len(output["shape"]) for output in signature["outputs"]), np.intp)
         measure = ctypes.CFUNCTYPE(ctypes.c_int32, _POINTER, _POINTER)(self.address("measure", entry))
         code = measure(given.ctypes.data, result.ctypes.data)
-        shown = ", ".join(f"{name} = {size}" for name, size in sizes.items()) or "its shapes"
         if code == status.TOO_LARGE:
-            raise MemoryError(f"{signature['name']} needs more memory than can be addressed, with {shown}")
+            raise MemoryError(f"{signature['name']} needs more memory than can be addressed, with {shown_sizes(sizes)}")
         if code != status.OK:
-            raise ShapeError(f"{signature['name']} needs {signature['guards'][code - status.FIRST_GUARD]}, but {shown}")
+            raise self.broken_guard(entry, code - status.FIRST_GUARD, sizes)
         numbers = iter(result.tolist())
         return next(numbers), [tuple(next(numbers) for _ in output["shape"]) for output in signature["outputs"]]
+
+    def new_state(self) -> NDArray[np.uint8]:
+        state = allocate(self.manifest["state_bytes"], "a session's state")
+        self.reset(state)
+        return state
 
     def reset(self, state: NDArray[np.uint8]) -> None:
         start, size = self.manifest["initial_offset"], self.manifest["initial_bytes"]
         state[:size], state[size:] = self.weights[start : start + size], 0
 
+    def read_state(self, state: NDArray[np.uint8]) -> dict[str, Array]:
+        return {name: view.copy() for name, view in state_views(self.manifest, state).items()}
+
+    def write_state(self, state: NDArray[np.uint8], arrays: dict[str, Array]) -> None:
+        views = state_views(self.manifest, state)
+        for name, array in arrays.items():
+            views[name][...] = array
+
+    def lane(self, state: NDArray[np.uint8]) -> "Lane":
+        return Lane(self, state)
+
 
 class Lane:
-    """What one call at a time needs for itself: a workspace, and a builtin for each entry point that uses it."""
+    """A workspace, and a builtin for each entry point that uses it."""
 
     def __init__(self, program: Program, state: NDArray[np.uint8]) -> None:
         self.program, self._state, self._workspace = program, state, allocate(0, "the workspace")

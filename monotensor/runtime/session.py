@@ -8,9 +8,8 @@ from typing import Any, NoReturn, Self, TypeAlias
 
 from . import abi, status
 from .errors import BackendError, BoundsError, DTypeError, ShapeError
-from .memory import allocate
-from .program import Lane, Program
-from .signature import Array, as_array, bind_arguments, bind_sizes, check_output, state_views
+from .runnable import AnyLane, Runnable
+from .signature import Array, as_array, bind_arguments, bind_sizes, check_output
 from .trees import LEAF, Named, leaves_like, put_together
 
 # Given a call's inputs, gives them as arrays where it can, and the way to make results of the same sort, if any.
@@ -23,20 +22,19 @@ class Lanes:
     If there is state, the second sort has one lane, so holding it is holding the state.
     """
 
-    def __init__(self, program: Program) -> None:
-        self.program: Program | None = program
-        self.state = allocate(program.manifest["state_bytes"], "a session's state")
-        program.reset(self.state)
+    def __init__(self, program: Runnable) -> None:
+        self.program: Runnable | None = program
+        self.state = program.new_state()
         self._exclusive = bool(program.manifest["state"])
-        first = [Lane(program, self.state)]
+        first = [program.lane(self.state)]
         self.idle = ([] if self._exclusive else first, first)
 
-    def open(self) -> Program:
+    def open(self) -> Runnable:
         if self.program is None:
             raise BackendError("this program is closed; specialise or load it again")
         return self.program
 
-    def take(self, touches_state: bool) -> tuple[Lane, list[Lane]]:
+    def take(self, touches_state: bool) -> tuple[AnyLane, list[AnyLane]]:
         """A lane, and the list to put it back on."""
         idle, program = self.idle[touches_state], self.open()
         try:
@@ -46,10 +44,10 @@ class Lanes:
                 raise BackendError(
                     "this session is in use by another call; give each thread its own .session()"
                 ) from None
-            return Lane(program, self.state), idle
+            return program.lane(self.state), idle
 
     @contextmanager
-    def held(self, touches_state: bool = True) -> Iterator[Lane]:
+    def held(self, touches_state: bool = True) -> Iterator[AnyLane]:
         lane, home = self.take(touches_state)
         try:
             yield lane
@@ -58,7 +56,7 @@ class Lanes:
 
     def close(self) -> None:
         # A call that is under way keeps its lane, and with it the code and the weights, until it returns.
-        self.program, self.state, idle, self.idle = None, allocate(0, "no state"), self.idle, ([], [])
+        self.program, self.state, idle, self.idle = None, None, self.idle, ([], [])
         for lanes in idle:
             lanes.clear()
 
@@ -117,7 +115,7 @@ class Entry:
             home.append(lane)
         return self._nested(result, wrap) if out is None else out
 
-    def _converted(self, lane: Lane, leaves: list[Any], outputs: tuple[Any, ...] | None) -> Any:
+    def _converted(self, lane: AnyLane, leaves: list[Any], outputs: tuple[Any, ...] | None) -> Any:
         """Make the inputs and the workspace what the program needs, or say why they cannot be."""
         signature = self._signature
         arrays = [as_array(leaf, info) for leaf, info in zip(leaves, signature["inputs"], strict=True)]
@@ -148,7 +146,7 @@ class Session:
     __slots__ = ("__call__", "__dict__", "__weakref__")  # as a slot, `__call__` costs no frame of its own
     __call__: Callable[..., Any]
 
-    def __init__(self, program: Program, adapter: Adapter | None = None) -> None:
+    def __init__(self, program: Runnable, adapter: Adapter | None = None) -> None:
         self._lanes, self._adapter = Lanes(program), adapter
         names = [signature["name"] for signature in program.manifest["entries"]]
         calls = {name: Entry(self._lanes, number, adapter).call for number, name in enumerate(names)}
@@ -184,28 +182,24 @@ class Session:
         with self._lanes.held() as lane:
             lane.program.reset(self._lanes.state)
 
-    def _views(self) -> dict[str, Array]:
-        return state_views(self._lanes.open().manifest, self._lanes.state)
-
     def get_state(self) -> dict[str, Array]:
         """A copy of every `State` that the program writes, keyed as the module is."""
-        with self._lanes.held():
-            return {name: view.copy() for name, view in self._views().items()}
+        with self._lanes.held() as lane:
+            return lane.program.read_state(self._lanes.state)
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Replace some or all of the state. If any of it does not fit, none is changed."""
         if not isinstance(state, Mapping):
             raise DTypeError(f"set_state takes a dict such as get_state gives, not a {type(state).__name__}")
         with self._lanes.held() as lane:
-            views, infos = self._views(), {info["name"]: info for info in lane.program.manifest["state"]}
-            if unknown := [name for name in state if name not in views]:
-                raise ShapeError(f"this session has no state called {unknown}; it has {list(views)}")
+            infos = {info["name"]: info for info in lane.program.manifest["state"]}
+            if unknown := [name for name in state if name not in infos]:
+                raise ShapeError(f"this session has no state called {unknown}; it has {list(infos)}")
             arrays = {name: as_array(value, infos[name]) for name, value in state.items()}
             for name, array in arrays.items():
-                if array.shape != views[name].shape:
-                    raise ShapeError(f"the state {name} must have shape {views[name].shape}, not {array.shape}")
-            for name, array in arrays.items():
-                views[name][...] = array
+                if array.shape != (shape := tuple(infos[name]["shape"])):
+                    raise ShapeError(f"the state {name} must have shape {shape}, not {array.shape}")
+            lane.program.write_state(self._lanes.state, arrays)
 
     def close(self) -> None:
         """Let go of the code, the weights and the buffers. Closing twice is harmless."""

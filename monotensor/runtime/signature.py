@@ -101,7 +101,7 @@ def as_array(value: Any, info: ArrayInfo) -> Array:
     return (array if array.flags.aligned else array.copy()).view(wanted)
 
 
-def bind_sizes(signature: Signature, arrays: Sequence[Array]) -> dict[str, int]:
+def bind_sizes(signature: Signature, arrays: Sequence[Any]) -> dict[str, int]:
     """The run-time sizes that the inputs' shapes give."""
     sizes: dict[str, int] = {}
     origin: dict[str, str] = {}

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from monotensor.runtime.errors import BackendError, DTypeError
 from monotensor.tensors.contract import BoolTensorOps, FloatTensorOps, IntTensorOps, ModuleOps
-from monotensor.tensors.dtypes import DType, Float, as_dtype, int64, kind_of
+from monotensor.tensors.dtypes import DType, Float, as_dtype, float64, int64, kind_of
 from monotensor.tensors.ops import AnyOp, Op
 
 if TYPE_CHECKING:
@@ -26,11 +26,17 @@ class Backend(FloatTensorOps, IntTensorOps, BoolTensorOps, ModuleOps):
     name: ClassVar[str]
     device = "cpu"
     int_dtype = int64
+    widest_float: DType = float64  # in which steps that need the most digits are taken
 
     def __init__(self, float: DTypeLike = "float32") -> None:
         self.float_dtype = as_dtype(float)
         if kind_of(self.float_dtype) is not Float:
             raise DTypeError(f"a backend's float= must be a float type, not {self.float_dtype}")
+
+    @classmethod
+    def is_available(cls) -> bool:
+        """Whether its packages and its device are here. It never raises."""
+        return True
 
     @abstractmethod
     def from_numpy(self, array: NDArray[Any]) -> AnyTensor:

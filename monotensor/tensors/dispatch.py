@@ -46,7 +46,7 @@ class Transform(Backend):
 
     def __init__(self, base: Backend, outer: Transform | None = None) -> None:
         super().__init__(base.float_dtype)
-        self.base, self.outer = base, outer
+        self.base, self.outer, self.widest_float = base, outer, base.widest_float
         self.records: bool = outer is not None and outer.records  # whether its operations end in a graph
 
     def stack(self) -> Iterator[Transform]:

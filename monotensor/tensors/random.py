@@ -20,7 +20,6 @@ from monotensor.tensors.dtypes import (
     Float,
     Int,
     as_dtype,
-    float64,
     int32,
     int64,
     kind_of,
@@ -272,7 +271,7 @@ def truncated_normal(
         )
     sizes, home = _setting("truncated_normal", shape, backend, mean, std)
     kind = _float_type("truncated_normal", dtype, home)
-    working = float64 if lower > 1 or upper < -1 else kind  # in a tail, float32 has few values of erf to choose from
+    working = home.widest_float if lower > 1 or upper < -1 else kind  # in a tail, float32 has few values of erf
     edge = 1 - float(np.finfo(working).eps)
     low, high = (min(max(math.erf(bound / math.sqrt(2)), -edge), edge) for bound in (lower, upper))
     values = _inverse_erf(uniform(sizes, low, high, working, home)) * math.sqrt(2)

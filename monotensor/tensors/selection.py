@@ -13,17 +13,30 @@ from monotensor.tensors.backend import Backend
 
 BackendLike: TypeAlias = str | Backend | type[Backend]
 
-_CLASSES = {"ndarray": "monotensor.backends.ndarray:NdArray"}
-_ALIASES = {"cpu": "ndarray", "numpy": "ndarray"}
+_CLASSES = {"ndarray": "monotensor.backends.ndarray:NdArray", "wgpu": "monotensor.backends.wgpu:Wgpu"}
+_ALIASES = {"cpu": "ndarray", "numpy": "ndarray", "gpu": "wgpu"}
 
 _in_context: ContextVar[BackendLike | None] = ContextVar("backend", default=None)
 _for_process: BackendLike | None = None
+_shared: dict[type[Backend], Backend] = {}
 default_uses = 0  # tells a caller whether what it just ran depended on the default
 
 
-@cache
 def _instance(kind: type[Backend]) -> Backend:
-    return kind()
+    if kind not in _shared:
+        _shared.setdefault(kind, kind())  # of two threads that come here at once, both get the first's
+    return _shared[kind]
+
+
+def is_shared(backend: Backend) -> bool:
+    """Whether it is the instance that its name and its class stand for."""
+    return _shared.get(type(backend)) is backend
+
+
+def forget(backend: Backend) -> None:
+    """Let a closed backend's name stand for a new instance."""
+    if is_shared(backend):
+        del _shared[type(backend)]
 
 
 @cache
@@ -72,4 +85,4 @@ def use_backend(backend: BackendLike) -> Iterator[None]:
 
 def available_backends() -> list[str]:
     """The names of the backends that can be used here."""
-    return list(_CLASSES)
+    return [name for name in _CLASSES if _class_named(name).is_available()]

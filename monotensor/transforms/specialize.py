@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from monotensor.backends.ndarray import NdArray
+from monotensor.backends.wgpu import Wgpu
+from monotensor.backends.wgpu.build import GpuBuild
 from monotensor.codegen.passes import optimise
-from monotensor.codegen.source import Source
 from monotensor.codegen.target import best_here
 from monotensor.runtime.errors import BackendError, DTypeError, TraceError
 from monotensor.tensors.dispatch import TRANSFORM
@@ -36,15 +37,21 @@ def specialize(
         raise TraceError("specialize was called inside a function that is being traced; call the inner function itself")
     if precision is not None:
         raise BackendError(f"precision={precision!r} is not supported; a program computes in its tensors' own dtypes")
-    home = cpu_backend(backend)
-    best_here(target or "native")
-    return compile_source(trace(as_entries(fn, specs), home, training).source, home, target)
+    home = compiling_backend(backend)
+    if isinstance(home, NdArray):
+        best_here(target or "native")
+    elif target not in (None, "native"):
+        raise BackendError(f"target={target!r} names a CPU; a GPU program is compiled for the backend's own adapter")
+    source = trace(as_entries(fn, specs), home, training).source
+    if isinstance(home, Wgpu):
+        return Specialized(GpuBuild.optimised(source), home)
+    return Specialized(replace(source, graph=optimise(source.graph, home)), home, target)
 
 
-def cpu_backend(backend: BackendLike | None) -> NdArray:
+def compiling_backend(backend: BackendLike | None) -> NdArray | Wgpu:
     chosen = get_backend(backend)
-    if not isinstance(chosen, NdArray):
-        raise BackendError(f"{chosen} has no compiler; specialise with backend='ndarray'")
+    if not isinstance(chosen, NdArray | Wgpu):
+        raise BackendError(f"{chosen} has no compiler; specialise with backend='ndarray' or 'wgpu'")
     return chosen
 
 
@@ -57,7 +64,3 @@ def as_entries(fn: Callable[..., Any] | Entries, specs: Sequence[Any]) -> Entrie
         if not isinstance(name, str) or not name.isidentifier() or name[0] == "_" or hasattr(Specialized, name):
             raise DTypeError(f"an entry point cannot be called {name!r}; use a plain name that Specialized does not")
     return fn
-
-
-def compile_source(source: Source, backend: NdArray, target: str | None = None) -> Specialized:
-    return Specialized(replace(source, graph=optimise(source.graph, backend)), backend, target)

@@ -22,7 +22,8 @@ def workspace(fast):
 
 
 def address(state):
-    return np.asarray(state.value).ctypes.data
+    x = state.value
+    return x.native.array.memory.buffer if x.backend.name == "wgpu" else np.asarray(x).ctypes.data
 
 
 def swap(a, b, x, at):
@@ -77,12 +78,13 @@ def looped(a, b, x, at):
 @pytest.mark.parametrize(
     "change", [swap, transpose, read_after_write, own_product, own_rows, same_value, cache, shifted, looped]
 )
-def test_a_program_changes_state_as_eager_code_does_or_not_at_all(change):
-    def made():
-        a, b = mt.State(START), mt.State(1 - START)
+def test_a_program_changes_state_as_eager_code_does_or_not_at_all(change, backend):
+    def made(home=backend):
+        a, b = mt.State(mt.tensor(START, backend=home)), mt.State(mt.tensor(1 - START, backend=home))
         return a, b, lambda x, at: change(a, b, x, at)
 
-    (a, b, eager), (c, d, jitted), fast = made(), made(), mt.specialize(made()[2], START, np.int64(0))
+    (a, b, eager), (c, d, jitted) = made("ndarray"), made()
+    fast = mt.specialize(made()[2], START, np.int64(0), backend=backend)
     jitted = mt.jit(jitted)
     for at in (1, 4, 9, 2):
         x, before = START[::-1] + at, (a.value, b.value)
@@ -101,9 +103,11 @@ def test_a_program_changes_state_as_eager_code_does_or_not_at_all(change):
             assert_allclose(fast.get_state()[name], state.value, rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.parametrize("hold", [lambda x: x, np.asarray, lambda x: x.T[1:], lambda x: x.reshape(-1), mt.State])
-def test_a_buffer_is_overwritten_only_when_nothing_else_shares_it(hold):
-    p = mt.State(START)
+@pytest.mark.parametrize(
+    "hold", [lambda x: x, np.asarray, lambda x: x.T[1:], lambda x: x.T, lambda x: x.reshape(-1), mt.State]
+)
+def test_a_buffer_is_overwritten_only_when_nothing_else_shares_it(hold, backend):
+    p = mt.State(mt.tensor(START, backend=backend))
 
     @mt.jit
     def step():
@@ -120,8 +124,8 @@ def test_a_buffer_is_overwritten_only_when_nothing_else_shares_it(hold):
     assert_allclose(p.value, START + 3, rtol=1e-6)
 
 
-def test_a_state_may_be_passed_to_the_function_that_updates_it():
-    p = mt.State(START)
+def test_a_state_may_be_passed_to_the_function_that_updates_it(backend):
+    p = mt.State(mt.tensor(START, backend=backend))
 
     @mt.jit
     def step(x):

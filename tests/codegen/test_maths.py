@@ -10,6 +10,8 @@ import pytest
 
 import monotensor as mt
 from monotensor.codegen.target import AVX2, AVX512, SSE, runs_here
+from tests.gpus import PORTABLE, WHOLE, gpu
+from tests.paths import GPU_EAGER
 
 DTYPES = ("float32", "float64")
 pytestmark = pytest.mark.skipif(np.finfo(np.longdouble).nmant < 63, reason="float64 needs a wider reference")
@@ -168,10 +170,10 @@ def expected(name, dtype, count):
     return checked, reference(name, [x[checked] for x in operands])
 
 
-def assert_accurate(name, operands, got, true):
+def assert_accurate(name, operands, got, true, slack=0):
     errors = ulps(name, operands, got, true)
     worst = errors.argmax()
-    assert errors[worst] <= (0 if name in EXACT else 4), (
+    assert errors[worst] <= (0 if name in EXACT else 4 + slack), (
         f"{name}{tuple(x[worst] for x in operands)} is {got[worst]!r}, not {true[worst]!r}: {errors[worst]} ulp"
     )
 
@@ -190,6 +192,17 @@ def test_special_values_and_sweeps(target, dtype, arity, count):
     for name, got in of_any_size(target, dtype, arity)(*operands).items():
         checked, true = expected(name, dtype, count)
         assert_accurate(name, [x[checked] for x in operands], got[checked], true)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("arity", [1, 2])
+@pytest.mark.parametrize(("device", "dtype"), [(WHOLE, "float32"), (WHOLE, "float64"), (PORTABLE, "float32")])
+def test_special_values_and_sweeps_on_the_gpu(device, dtype, arity, count=20_000):
+    operands, backend = arguments(dtype, arity, count), gpu(device)
+    for name in UNARY if arity == 1 else BINARY:
+        got = getattr(mt.nn if name == "gelu" else mt, name)(*[mt.tensor(x, backend=backend) for x in operands]).numpy()
+        checked, true = expected(name, dtype, count)
+        assert_accurate(name, [x[checked] for x in operands], got[checked], true, GPU_EAGER.slack)
 
 
 @pytest.mark.full

@@ -5,6 +5,7 @@ import pytest
 
 import monotensor as mt
 from examples import minilm
+from tests.gpus import gpu
 
 TINY = minilm.Config(
     vocab_size=50,
@@ -54,6 +55,12 @@ def fast(model):
     return mt.specialize(model, *minilm.specs(model.config))
 
 
+@pytest.fixture(scope="module")
+def on_the_gpu():
+    model = minilm.minilm().to(gpu())
+    return model, mt.specialize(model, *minilm.specs(model.config), backend=gpu())
+
+
 @pytest.fixture(scope="module", params=BATCHES)
 def case(request):
     """Our tokens and mask for some sentences, and the embeddings that transformers gives them."""
@@ -79,6 +86,15 @@ def test_eager_agrees_with_transformers(model, case):
 def test_specialised_agrees_with_transformers(fast, case):
     inputs, expected = case
     np.testing.assert_allclose(fast(*inputs), expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.full
+def test_the_gpu_agrees_with_transformers(on_the_gpu, case):
+    (model, fast), (inputs, expected) = on_the_gpu, case
+    np.testing.assert_allclose(fast(*inputs), expected, rtol=0, atol=1e-4)
+    if inputs[0].size <= 64:  # a software adapter takes a while
+        with mt.use_backend(gpu()):
+            np.testing.assert_allclose(eager(model, *inputs), expected, rtol=0, atol=1e-4)
 
 
 @pytest.mark.full

@@ -7,6 +7,7 @@ import pytest
 
 import monotensor as mt
 from examples import resnet
+from tests.gpus import gpu
 from tests.pytorch import torch_module
 
 pytestmark = pytest.mark.full
@@ -65,6 +66,13 @@ def test_eager_agrees_with_pytorch(model, images):
 
 def test_specialised_agrees_with_pytorch(model, images):
     assert_agrees(mt.specialize(model, images), images)
+
+
+def test_the_gpu_agrees_with_pytorch(images):
+    with mt.use_backend(gpu()):
+        model = resnet.resnet()
+        assert_agrees(mt.specialize(model, images), images)
+        assert_agrees(model, images[:, :, 80:144, 80:144])
 
 
 def test_one_program_serves_every_batch_and_image_size(model, images):

@@ -7,6 +7,7 @@ import pytest
 
 import monotensor as mt
 from monotensor import nn
+from tests.gpus import WHOLE
 from tests.paths import EAGER, TARGETS, Path, assert_matches
 from tests.pytorch import assert_agree, normal, torch_module
 
@@ -24,7 +25,10 @@ class ImagePath(Path):
         return mt.Spec([array.shape[1] if axis == 1 else size for axis, size in sizes], array.dtype)
 
 
-@pytest.fixture(params=[EAGER, ImagePath(TARGETS[0]), ImagePath(TARGETS[-1], symbolic=True)], ids=str)
+PATHS = [EAGER, ImagePath(TARGETS[0]), ImagePath(TARGETS[-1], symbolic=True), ImagePath("native", gpu=WHOLE)]
+
+
+@pytest.fixture(params=PATHS, ids=str)
 def path(request):
     return request.param
 

@@ -1,4 +1,4 @@
-"""The compile cache: object files on disk, by a hash of what they were made from. Losing it costs only time."""
+"""The compile cache: object files and tuned choices on disk, by a hash of what they came from. Losing it costs time."""
 
 import contextlib
 import hashlib
@@ -32,7 +32,11 @@ def _generator() -> bytes:
 
 def cached_object(key: str, target: Target, render: Callable[[], str]) -> tuple[bytes, bool]:
     """The object file for the LLVM IR that `render` gives, and whether it came from the cache."""
-    name = hashlib.sha256(_generator() + f"{target!r}\n{key}".encode(errors="backslashreplace")).hexdigest()
+    return cached(f"{target!r}\n{key}", lambda: object_code(render(), target))
+
+
+def cached(key: str, make: Callable[[], bytes]) -> tuple[bytes, bool]:
+    name = hashlib.sha256(_generator() + key.encode(errors="backslashreplace")).hexdigest()
     path = folder() / (name + _SUFFIX)
 
     def checksum(code: bytes) -> bytes:
@@ -44,7 +48,7 @@ def cached_object(key: str, target: Target, render: Callable[[], str]) -> tuple[
             with contextlib.suppress(OSError):
                 os.utime(path)
             return stored[32:], True
-    code = object_code(render(), target)
+    code = make()
     with contextlib.suppress(OSError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         write_atomically(path, checksum(code) + code)

@@ -23,6 +23,7 @@ from monotensor.codegen.kernels.views import (
     source_index,
 )
 from monotensor.tensors.backend import Backend
+from monotensor.tensors.dtypes import bool_
 from monotensor.tensors.graph import CONSTANT, INPUT, PROJECT, Graph, Node
 from monotensor.tensors.layout import flatten, unbroadcast, unflatten
 from monotensor.tensors.ops import Control, Elementwise, Reduction, View
@@ -43,7 +44,7 @@ def fuse(graph: Graph, most_buffers: int | None = None) -> Fusion:
     """With `most_buffers`, a kernel that needs more is cut in two, and the graph is fused again."""
     cuts: list[Node] = []
     while True:
-        fuser = _Fuser(graph)
+        fuser = _Fuser(graph, light_masks=most_buffers is not None)
         fuser.store(cuts, "its user's kernel could not bind all that it reads")
         fusion = fuser.run()
         groups = [unit for unit in fusion.units if isinstance(unit, Group)]
@@ -54,13 +55,14 @@ def fuse(graph: Graph, most_buffers: int | None = None) -> Fusion:
 
 
 class _Fuser:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, light_masks: bool) -> None:
+        """With `light_masks`, what is made from a bool input counts as a pattern: to a GPU that beats a dispatch."""
         self.graph = graph
         self.uses: dict[Node, dict[object, tuple[Group, Use]]] = defaultdict(dict)
         self.stored = dict.fromkeys(graph.outputs, "it is a result")
         self.patterns: dict[Node, int] = {}  # the cost of values that read no memory
         for node in graph.nodes:
-            if node.op in (Backend.full, Backend.iota):
+            if node.op in (Backend.full, Backend.iota) or (light_masks and node.op is INPUT and node.dtype == bool_):
                 self.patterns[node] = 0
             elif isinstance(node.op, View | Elementwise) and all(x in self.patterns for x in node.operands):
                 own = cycles(node.op.name) if isinstance(node.op, Elementwise) else 1

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from monotensor.runtime.errors import DTypeError, ShapeError
 from monotensor.tensors.dispatch import backend_for, backend_for_new
-from monotensor.tensors.dtypes import as_dtype, float64
+from monotensor.tensors.dtypes import as_dtype
 from monotensor.tensors.functions.operands import (
     SCALARS,
     Scalar,
@@ -90,7 +90,7 @@ def arange(
         if not math.isfinite(steps := (float(stop) - float(start)) / float(step)):
             raise ShapeError(f"arange needs a finite number of steps, but got {start}, {stop} and {step}")
         (count,) = as_shape("arange", max(math.ceil(steps), 0))
-        values = cast(home.iota(size=count), float64) * step + start
+        values = cast(home.iota(size=count), home.widest_float) * step + start
         return cast(values, home.float_dtype if dtype is None else as_dtype(dtype))
     first, span = as_size("arange", start), as_size("arange", stop) - as_size("arange", start)
     (count,) = as_shape("arange", maximum(ceil_div(span if step > 0 else -span, abs(int(step))), 0))

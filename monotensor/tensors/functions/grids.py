@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 
 from monotensor.runtime.errors import ShapeError
 from monotensor.tensors.dispatch import backend_for_new
-from monotensor.tensors.dtypes import Int, as_dtype, float64, kind_of
+from monotensor.tensors.dtypes import Int, as_dtype, kind_of
 from monotensor.tensors.functions.elementwise import where
 from monotensor.tensors.functions.matrices import offsets
 from monotensor.tensors.functions.operands import Operand, as_shape, as_size, as_tensor, cast, filled
@@ -42,13 +42,14 @@ def linspace(
 ) -> AnyTensor:
     """`num` evenly spaced values from `start` to `stop`, along a new first axis if those are tensors."""
     home, (count,) = backend_for_new(backend), as_shape("linspace", [num])
+    wide = home.widest_float
     first, last = (
-        filled(home, (), x, float64) if isinstance(x, int | float) else cast(as_tensor(x, home), float64)
+        filled(home, (), x, wide) if isinstance(x, int | float) else cast(as_tensor(x, home), wide)
         for x in (start, stop)
     )
     steps = maximum(count - 1 if endpoint else count, 1)
     places = home.iota(size=count).reshape(count, *[1] * max(first.ndim, last.ndim))
-    values = where(places == steps, last, cast(places, float64) * ((last - first) / steps) + first)
+    values = where(places == steps, last, cast(places, wide) * ((last - first) / steps) + first)
     wanted = home.float_dtype if dtype is None else as_dtype(dtype)
     return cast(values.floor() if kind_of(wanted) is Int else values, wanted)
 

@@ -83,7 +83,7 @@ def isclose(a: Operand, b: Operand, rtol: float = 1e-5, atol: float = 1e-8, equa
     """Whether `|a - b| <= atol + rtol * |b|`. An infinity is close only to itself."""
     x, y = promoted((a, b))
     if kind_of(x.dtype) is not Float:
-        x, y = x.astype("float64"), y.astype("float64")
+        x, y = x.astype(x.backend.widest_float), y.astype(x.backend.widest_float)
     close = (x == y) | (((x - y).abs() <= atol + rtol * y.abs()) & isfinite(y))
     return close | (x.isnan() & y.isnan()) if equal_nan else close
 

@@ -90,7 +90,7 @@ def filled(backend: Backend, shape: Shape, value: Any, dtype: DType) -> AnyTenso
         return cast(backend.full(shape=shape, value=value, dtype=backend.int_dtype), dtype)
     if kind_of(dtype) is Int:
         if isinstance(value, float):
-            return cast(backend.full(shape=shape, value=value, dtype=as_dtype("float64")), dtype)
+            value = 0 if math.isnan(value) else min(max(value, limits(dtype)[0]), limits(dtype)[1])
         _check_fits(value, dtype)
     convert = {Float: float, Int: int, Bool: bool}[kind_of(dtype)]
     return backend.full(shape=shape, value=convert(value), dtype=dtype)

@@ -1,0 +1,1 @@
+"""The GPU half of the generator: passes, schedules and the WGSL renderer."""
