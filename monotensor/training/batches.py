@@ -8,12 +8,13 @@ import numpy as np
 
 from monotensor.optim.checks import check_count
 from monotensor.runtime.errors import DTypeError, ShapeError
-from monotensor.tensors.dtypes import DType
+from monotensor.tensors.functions.creation import tensor
 from monotensor.tensors.functions.operands import is_tensor
 from monotensor.tensors.module import Module
 from monotensor.tensors.state import Param
+from monotensor.tensors.tensor import AnyTensor
 
-Batch: TypeAlias = list[Any]  # arrays or tensors
+Batch: TypeAlias = list[AnyTensor]
 Data: TypeAlias = Iterable[Any] | Callable[[int], Iterable[Any]]
 
 
@@ -28,7 +29,7 @@ def _is_whole(data: object) -> bool:
     return _is_array(data)
 
 
-def _columns(what: str, given: Any) -> Batch:
+def _columns(what: str, given: Any) -> list[Any]:
     """An array, or a sequence of them, as a list of arrays."""
     if not _is_array(given) and not isinstance(given, tuple | list):
         raise DTypeError(f"{what} must be a tuple of arrays, such as (inputs, targets), not a {type(given).__name__}")
@@ -43,14 +44,14 @@ def _columns(what: str, given: Any) -> Batch:
 
 @final
 class Batches:
-    """A data set as it is fed to a model: floats have the dtype of the model's parameters."""
+    """A data set as it is fed to a model: on the backend of its parameters, and floats with their dtype."""
 
     def __init__(self, data: Data, model: Module, size: int, shuffle: bool = False, drop_last: bool = False) -> None:
         check_count(batch_size=size)
         if not isinstance(model, Module):
             raise DTypeError(f"the model must be an instance of nn.Module, not {model!r}")
         self._data, self._size, self._shuffle = data, size, shuffle
-        self._float: DType | None = next((param.stored.dtype for param in model.states(Param).values()), None)
+        self._like = next(iter(model.states(Param).values()), None)
         self._arrays: list[Any] = []
         self.once = isinstance(data, Iterator)
         self.count = len(data) if isinstance(data, Sized) else None  # of batches in an epoch
@@ -81,7 +82,7 @@ class Batches:
         next(islice(source, skip, skip), None)
         return (self._converted(_columns("a batch", batch)) for batch in source)
 
-    def _slices(self, generator: np.random.Generator, skip: int) -> Iterator[Batch]:
+    def _slices(self, generator: np.random.Generator, skip: int) -> Iterator[list[Any]]:
         examples, count = len(self._arrays[0]), self.count or 0
         order = generator.permutation(examples) if self._shuffle else None
         # Shuffled, the short batch comes first: a model that cannot take it, as batch norm cannot one example, says so
@@ -91,8 +92,6 @@ class Batches:
             rows = slice(max(start + at * self._size, 0), start + (at + 1) * self._size)
             yield [x[rows] if order is None else x[order[rows]] for x in self._arrays]
 
-    def _converted(self, batch: Batch) -> Batch:
-        wanted = self._float
-        return [
-            x.astype(wanted) if wanted is not None and x.dtype.kind == "f" and x.dtype != wanted else x for x in batch
-        ]
+    def _converted(self, arrays: list[Any]) -> Batch:
+        dtype, backend = (self._like.stored.dtype, self._like.stored.backend) if self._like else (None, None)
+        return [tensor(x, dtype if x.dtype.kind == "f" else None, backend) for x in arrays]

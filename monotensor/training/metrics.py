@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, final
 
 from monotensor.runtime.errors import BoundsError, DTypeError, OptionError, ShapeError
 from monotensor.tensors.dtypes import Float, kind_of
-from monotensor.tensors.functions.operands import as_float, as_tensor, is_tensor
+from monotensor.tensors.functions.operands import as_float, as_tensor
 from monotensor.tensors.functions.shapes import stack
 from monotensor.tensors.module import Module, members
 from monotensor.tensors.tensor import AnyTensor
@@ -49,14 +49,13 @@ class Objective:
 
     def __call__(self, batch: Batch) -> tuple[AnyTensor, AnyTensor]:
         """The loss, and a vector of it and the metrics."""
-        tensors = [x if is_tensor(x) else as_tensor(x) for x in batch]
         if self.loss is None:
-            scores = [self.model(*tensors)]
-        elif len(tensors) < 2:
+            scores = [self.model(*batch)]
+        elif len(batch) < 2:
             raise DTypeError("a loss needs data of the form (inputs, targets); loss=None takes the model's own result")
         else:
-            output = self.model(*tensors[:-1])
-            scores = [score(output, tensors[-1]) for score in (self.loss, *self.metrics.values())]
+            output = self.model(*batch[:-1])
+            scores = [score(output, batch[-1]) for score in (self.loss, *self.metrics.values())]
         if as_tensor(scores[0]).ndim:
             raise ShapeError(f"the loss must be one number, not shape {scores[0].shape}; reduce it with .mean()")
         return scores[0], stack([as_float(score).mean() for score in scores])

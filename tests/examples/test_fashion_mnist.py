@@ -7,8 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-pytest.importorskip("matplotlib")
-
+import monotensor as mt
 from examples import fashion_mnist
 
 IMAGES = np.array([0x803, 2, 28, 28], ">u4").tobytes() + bytes(range(196)) * 8
@@ -32,7 +31,7 @@ def test_damaged_files_are_named(tmp_path, data):
 @pytest.mark.full
 @pytest.mark.skipif(not fashion_mnist.DEBIAN.is_dir(), reason="needs the package dataset-fashion-mnist")
 def test_it_reaches_ninety_percent(tmp_path, monkeypatch, capsys):
-    fashion_mnist.mt.random.seed(0)
+    mt.random.seed(0)
     monkeypatch.setattr(sys, "argv", ["fashion_mnist.py", "-o", str(tmp_path)])
     fashion_mnist.main()
     assert float(re.search(r"Specialised: (\S+)%", capsys.readouterr().out)[1]) >= 90

@@ -37,6 +37,19 @@ def test_it_learns_and_compiles_to_the_eager_run(capsys):
     assert capsys.readouterr().err.count("Epoch 3/3  loss") == 2
 
 
+@pytest.mark.parametrize("compile", [True, False])
+def test_batches_and_the_optimiser_go_where_the_model_is(backend, compile):
+    def weights(home, compile):
+        mt.random.seed(0)
+        adam = optim.Adam(model := nn.Linear(6, 3), 0.1, schedule=optim.cosine_decay(4))
+        batches = [blobs(8), tuple(map(mt.tensor, blobs(8, 1)))]
+        mt.fit(model.to(home), adam, nn.cross_entropy, batches, compile=compile, progress=False)
+        assert all(state.value.backend is home for state in adam.states().values())
+        return model.weight.value.numpy()
+
+    np.testing.assert_allclose(weights(backend, compile), weights(mt.NdArray(), False), atol=1e-5)
+
+
 def test_each_epoch_has_every_example_in_a_new_order():
     batches = seen(np.arange(10.0), epochs=2, batch_size=4)
     first, second = np.concatenate(batches).reshape(2, 10).tolist()
