@@ -26,13 +26,11 @@ from monotensor.runtime.artifact import LEDGER, MANIFEST, variant_prefix
 _MODULE = '''\
 """{name}: a program specialised by monotensor. It needs only NumPy; manifest.json has its signature."""
 
-from pathlib import Path as _Path
-
 from ._runtime import artifact as _artifact
 from ._runtime.errors import BackendError, BoundsError, DTypeError, Error, FormatError, ShapeError
 from ._runtime.session import Session
 
-_program = _artifact.Artifact(_Path(__file__).parent, "{name}").program()
+_program = _artifact.Artifact(__path__[0], "{name}").program()
 {common}
 
 def set_threads(threads: int) -> None:

@@ -26,7 +26,9 @@ class Target:
     tune: str = ""  # a CPU to order the instructions for, without using any that `cpu` lacks
     vector_bytes: int = 16  # 1 if there are no vectors
     vector_registers: int = 16
-    tile_rows: int = 6  # of a product. With 4 vectors of 32 registers or 2 of 16, the most multiplications for each load
+    tile_rows: int = (
+        6  # of a product. With 4 vectors of 32 registers or 2 of 16, the most multiplications for each load
+    )
     has_fma: bool = False
     has_scale: bool = False  # an instruction for x * 2**n
     has_rounding: bool = True  # instructions for floor, ceil, trunc and round

@@ -1,10 +1,10 @@
 """Loads an artifact: its manifest, and the library that holds its code and weights."""
 
+import binascii
 import ctypes
-import hashlib
 import json
+import os
 import struct
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -38,12 +38,14 @@ def variant_prefix(name: str, variant: str) -> str:
 
 
 def digest(manifest: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(manifest | {LEDGER: None}).encode()).hexdigest()
+    """Ties a manifest to its library: the build's hash tells another build, and the checksum tells damage."""
+    return f"{manifest.get('build')} {binascii.crc32(json.dumps(manifest | {LEDGER: None}).encode()):08x}"
 
 
-def read_manifest(path: Path) -> Any:
+def read_manifest(path: str | os.PathLike[str]) -> Any:
     try:
-        manifest = json.loads(path.read_bytes())
+        with open(path, "rb") as file:
+            manifest = json.load(file)
         newer = manifest["format"] > abi.FORMAT_VERSION
     except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
         raise FormatError(f"{path} is missing or damaged ({type(error).__name__}: {error}); {_REBUILD}") from None
@@ -52,21 +54,21 @@ def read_manifest(path: Path) -> Any:
     return manifest
 
 
-def _is_whole(path: Path) -> bool:
+def _is_whole(path: str) -> bool:
     """Linux would map a short file, and crash on reading past its end. The section table comes last."""
-    with path.open("rb") as file:
+    with open(path, "rb") as file:
         head = file.read(64).ljust(64, b"\0")
     if head[:5] not in _ELF:
         return False
     table, entry, entries = struct.unpack_from(_ELF[head[:5]], head)
-    return bool(path.stat().st_size >= table + entry * entries)
+    return bool(os.path.getsize(path) >= table + entry * entries)
 
 
-def _open_library(path: Path, platform: object) -> ctypes.CDLL:
+def _open_library(path: str, platform: object) -> ctypes.CDLL:
     try:
-        if path.suffix == ".so" and not _is_whole(path):
+        if path.endswith(".so") and not _is_whole(path):
             raise FormatError(f"{path} is truncated or damaged; {_REBUILD}")
-        return ctypes.CDLL(str(path.absolute()))
+        return ctypes.CDLL(os.path.realpath(path))
     except OSError as error:
         raise FormatError(f"{path} cannot be loaded ({error}); it must be whole, and on {platform}") from None
 
@@ -74,15 +76,16 @@ def _open_library(path: Path, platform: object) -> ctypes.CDLL:
 class Artifact:
     """The files in a package's folder, checked against each other. `variants` are those that this CPU runs."""
 
-    def __init__(self, folder: Path, name: str) -> None:
-        self._name, self._manifest = name, read_manifest(folder / MANIFEST)
+    def __init__(self, folder: str | os.PathLike[str], name: str) -> None:
+        described = os.path.join(folder, MANIFEST)
+        self._name, self._manifest = name, read_manifest(described)
         # The manifest has not been checked yet, so it may say which of the package's libraries to load, but no more.
         files = (f"lib{name}.so", f"lib{name}.dylib", f"{name}.dll")
         self._file = next((file for file in files if file == self._manifest.get("library")), files[0])
-        self._library = _open_library(folder / self._file, self._manifest.get("platform"))
+        self._library = _open_library(os.path.join(folder, self._file), self._manifest.get("platform"))
         if ctypes.string_at(self._address(DIGEST)).decode(errors="replace") != digest(self._manifest):
             raise FormatError(
-                f"{folder / MANIFEST} is damaged, or belongs to another build of {self._file}; {_REBUILD}. "
+                f"{described} is damaged, or belongs to another build of {self._file}; {_REBUILD}. "
                 "If this process has loaded an earlier build from the same path, restart it"
             )
         chosen = ctypes.c_int32.from_address(self._address(CHOSEN)).value

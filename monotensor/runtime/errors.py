@@ -1,16 +1,16 @@
 """The errors that users see, each ending with the line of their code that caused it."""
 
+import os
 import traceback
-from pathlib import Path
 
-_OWN_CODE = Path(__file__).parent.parent
+_OWN_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _GO_BETWEENS = ("contextlib.py", "_ufunc_config.py", "<frozen ")  # such frames come between our own
 
 
 def user_line() -> str:
     for frame, line in traceback.walk_stack(None):
-        path = Path(frame.f_code.co_filename)
-        if not path.is_relative_to(_OWN_CODE) and not path.name.startswith(_GO_BETWEENS):
+        path = frame.f_code.co_filename
+        if not path.startswith(_OWN_CODE) and not os.path.basename(path).startswith(_GO_BETWEENS):
             return f"\n  at {path}:{line}"
     return ""
 

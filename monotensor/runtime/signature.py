@@ -82,7 +82,7 @@ def _is_literal(value: object) -> bool:
 def as_array(value: Any, info: ArrayInfo) -> Array:
     """A contiguous, aligned array of exactly the wanted dtype, without changing any value."""
     name, wanted = info["name"], np.dtype(info["dtype"])
-    if isinstance(value, np.ma.MaskedArray):
+    if hasattr(value, "mask") and isinstance(value, np.ma.MaskedArray):  # `np.ma` takes 8 ms to import
         raise DTypeError(f"{name} is a masked array, whose mask would be lost; pass {name}.filled(...)")
     try:
         array = np.asarray(value)

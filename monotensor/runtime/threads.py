@@ -2,7 +2,6 @@
 
 import math
 import os
-from pathlib import Path
 
 from .errors import BackendError
 
@@ -15,30 +14,32 @@ def check_threads(threads: object, source: str = "threads") -> int:
     return int(str(threads))
 
 
-def _words(path: Path) -> list[str]:
+def _words(*path: str) -> list[str]:
     try:
-        return path.read_text().split()
+        with open(os.path.join(*path)) as file:
+            return file.read().split()
     except OSError:
         return []
 
 
-def cpu_quota(root: Path = Path("/")) -> float:
+def cpu_quota(root: str = "/") -> float:
     """The CPUs' worth of time that the process's control group and its ancestors allow, under cgroup v1 or v2."""
     quota = math.inf
-    for entry in _words(root / "proc/self/cgroup"):
+    for entry in _words(root, "proc/self/cgroup"):
         controllers, _, group = entry.partition(":")[2].partition(":")
         if controllers and "cpu" not in controllers.split(","):
             continue
-        for level in (Path(group), *Path(group).parents):
-            folder = root / "sys/fs/cgroup" / controllers / str(level).lstrip("/")
+        levels = list(filter(None, group.split("/")))
+        for depth in range(len(levels) + 1):
+            folder = (root, "sys/fs/cgroup", controllers, *levels[:depth])
             names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
-            match [word for name in names for word in _words(folder / name)]:
+            match [word for name in names for word in _words(*folder, name)]:
                 case [allowed, period] if allowed.isdecimal():
                     quota = min(quota, int(allowed) / int(period))
     return quota
 
 
-def default_threads(root: Path = Path("/")) -> int:
+def default_threads(root: str = "/") -> int:
     """`MONOTENSOR_THREADS`, or else the CPUs that the process's affinity and quota allow."""
     if asked := os.environ.get("MONOTENSOR_THREADS"):
         return check_threads(asked, "MONOTENSOR_THREADS")
