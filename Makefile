@@ -8,7 +8,7 @@ demo: .venv/.core
 	$(BIN)/python examples/demo.py
 
 test: .venv/.dev
-	$(BIN)/pytest -q -n auto --maxprocesses 4 -m "not full"
+	$(BIN)/pytest -q -n auto --maxprocesses 4 -rfEs -m "not full"
 
 test-full: .venv/.dev .venv/.bench
 	$(BIN)/pytest -q -n auto --maxprocesses 4

@@ -1,7 +1,6 @@
 """An artifact as a C library: its example, its refusals, its symbols, and older CPUs."""
 
 import ctypes
-import shutil
 import sys
 
 import numpy as np
@@ -9,9 +8,10 @@ import pytest
 
 from monotensor.codegen.target import AVX2, host_target, runs_here, variants
 from monotensor.runtime.artifact import Artifact
+from tests.artifacts.emulated import need_programs
 from tests.artifacts.programs import compiled, example_input, imported, printed, run
 
-needs_qemu = pytest.mark.skipif(not shutil.which("qemu-x86_64"), reason="needs qemu-x86_64, from the package qemu-user")
+needs_qemu = pytest.mark.usefixtures("_qemu")
 
 BOTH = r"""
 #include <stdio.h>
@@ -68,6 +68,11 @@ assert "libclassifier" in open("/proc/self/maps").read()
 """
 
 
+@pytest.fixture
+def _qemu():
+    need_programs("qemu-x86_64")
+
+
 @pytest.fixture(scope="module")
 def example(saved, tmp_path_factory):
     return compiled(saved.classifier / "example.c", tmp_path_factory.mktemp("c") / "example", saved.classifier)
@@ -96,8 +101,8 @@ def test_threads_start_only_when_asked_for_and_survive_dlclose(saved):
     run(sys.executable, "-c", UNLOADED, saved.classifier / "libclassifier.so")
 
 
-@pytest.mark.skipif(not shutil.which("nm"), reason="needs nm, from the package binutils")
 def test_the_library_needs_only_threads(saved):
+    need_programs("nm")
     needed = run("nm", "-Duj", saved.classifier / "libclassifier.so").split()
     assert {name for name in needed if not name.startswith("pthread_")} == {"getpid", "sched_yield"}
 
