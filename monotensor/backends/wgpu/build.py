@@ -111,7 +111,7 @@ class GpuBuild:
         sized = self.program.sized(entry, [sizes[name] for name in signature["sizes"]])
         ledger = {"weights": sum(stored_bytes(x.shape, x.dtype) for x in self.program.weights)}
         ledger["state"] = sum(stored_bytes(map(int, x["shape"]), np.dtype(x["dtype"])) for x in described["state"])
-        ledger |= {f"workspace {number}": size for number, size in enumerate(sized.slots)} | {"scratch": sized.scratch}
+        ledger |= {f"{name} {number}": size for (name, number), size in sized.needs.items()}
         for x in signature["inputs"]:
             shape = [sizes[size] if isinstance(size, str) else size for size in x["shape"]]
             ledger[f"input {x['name']}"] = stored_bytes(shape, np.dtype(x["dtype"]))

@@ -85,7 +85,7 @@ class Load:
     buffer: Buffer
     offset: Register
     mask: Register | None
-    aligned: bool = False  # whether the offset is known to be a multiple of the lanes
+    aligned: bool = False  # on a GPU: whether the offset counts whole vectors, not elements
 
 
 @dataclass(frozen=True, slots=True)

@@ -71,10 +71,15 @@ class _Renderer:
         length = "" if buffer.length is None else f", {-(-buffer.length // lanes)}"
         return f"array<{self.spell.stored_type(buffer.dtype, lanes)}{length}>"
 
-    def element(self, buffer: ir.Buffer, offset: ir.Register, lane: int) -> str:
-        at = _lane(offset, lane) if offset.lanes > 1 or not lane else f"({offset} + {lane})"
-        if min(self.spell.constants.get(offset, (0,))) < 0:  # as in a margin; WGSL refuses it if it can tell
-            at = f"({at} + i32(zero))"
+    def offset(self, access: ir.Load | ir.Store, lane: int = 0) -> str:
+        # A constant may be negative in a margin, which WGSL refuses if it can tell.
+        hidden = min(self.spell.constants.get(access.offset, (0,))) < 0
+        return f"({_lane(access.offset, lane)} + i32(zero))" if hidden else _lane(access.offset, lane)
+
+    def element(self, access: ir.Load | ir.Store, lane: int) -> str:
+        buffer, at = access.buffer, self.offset(access, lane)
+        if access.offset.lanes == 1 and _moved(access).lanes > 1:
+            at = f"({at}{' * 4' * access.aligned} + {lane})"
         return f"{buffer}[{at} >> 2u][{at} & 3]" if buffer in self.of_vectors else f"{buffer}[{at}]"
 
     def loaded(self, load: ir.Load) -> str:
@@ -84,9 +89,9 @@ class _Renderer:
             return str(buffer)
         stored = self.spell.stored_type(result.dtype, result.lanes)
         if buffer in self.of_vectors and _is_whole(load):
-            text = f"{buffer}[{load.offset} >> 2u]"
+            text = f"{buffer}[{self.offset(load)}]"
         else:
-            lanes = ", ".join(self.element(buffer, load.offset, lane) for lane in range(result.lanes))
+            lanes = ", ".join(self.element(load, lane) for lane in range(result.lanes))
             text = lanes if result.lanes == 1 else f"{stored}({lanes})"
         text = text if load.mask is None else f"select({stored}(), {text}, {load.mask})"
         return f"{text} != {stored}()" if result.dtype == bool_ else text
@@ -96,11 +101,11 @@ class _Renderer:
         if buffer in self.cells:
             yield f"{buffer} = {value};"
         elif buffer in self.of_vectors:
-            yield f"{buffer}[{store.offset} >> 2u] = {self.spell.stored_type(value.dtype, 4)}({value});"
+            yield f"{buffer}[{self.offset(store)}] = {self.spell.stored_type(value.dtype, 4)}({value});"
         else:
             for lane in range(value.lanes):
                 part = f"u32({_lane(value, lane)})" if value.dtype == bool_ else _lane(value, lane)
-                line = f"{self.element(buffer, store.offset, lane)} = {part};"
+                line = f"{self.element(store, lane)} = {part};"
                 yield line if store.mask is None else f"if {_lane(store.mask, lane)} {{ {line} }}"
 
     def block(self, body: tuple[ir.Statement, ...], indent: str) -> Iterator[str]:
@@ -176,7 +181,7 @@ def render(
     builtins = {"workgroup_id": "vec3<u32>", "num_workgroups": "vec3<u32>"}
     if "exchange" in r.operations:  # nothing promises that subgroups follow the order of the invocations
         builtins |= dict.fromkeys(("subgroup_id", "subgroup_size", "subgroup_invocation_id"), "u32")
-        start.append("let thread = subgroup_id * subgroup_size + subgroup_invocation_id;")
+        start.append(f"let thread = (subgroup_id * subgroup_size + subgroup_invocation_id) % {threads}u;")
     else:
         builtins["local_invocation_index"] = "u32"
         start.append("let thread = local_invocation_index;")

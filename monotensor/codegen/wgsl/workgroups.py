@@ -15,7 +15,7 @@ from monotensor.codegen.wgsl.target import GpuTarget
 from monotensor.runtime.gpu.format import LARGEST_INDEX, Choice, Formula
 from monotensor.tensors.dtypes import DType, bool_, int32, uint32, uint64
 from monotensor.tensors.layout import unflatten
-from monotensor.tensors.symbolic import Dim, Shape, Size, at_most, bounds, ceil_div, minimum, product, terms
+from monotensor.tensors.symbolic import Dim, Shape, Size, at_most, bounds, ceil_div, minimum, product, same, terms
 
 THREADS = 256  # the most that WebGPU guarantees
 _UNROLLED = 4  # steps of a loop: more saves few branches, and takes longer to compile
@@ -82,7 +82,15 @@ class GroupBuilder(Builder):
         return size if isinstance(size, int) else self.bind(self.size(size), count)
 
     def split(self, position: Size, shape: Sequence[Size]) -> Shape:
-        return tuple(map(self.plain, unflatten(position, shape), shape))
+        """The index at a position. With fixed sizes it is written so that a driver can tell each part's range."""
+        if isinstance(position, int) or not all(isinstance(size, int) and size > 0 for size in shape[1:]):
+            return tuple(map(self.plain, unflatten(position, shape), shape))
+        rest, index = self.size(position).bitcast(uint32), list[Size]()
+        for size in map(int, reversed(shape[1:])):
+            index.append(0 if size == 1 else self.bind(self.compute("modulo", rest, size).bitcast(int32), size))
+            rest = rest if size == 1 else self.compute("quotient", rest, size)
+        index += [0 if same(size, 1) else self.bind(rest.bitcast(int32), size) for size in shape[:1]]
+        return tuple(reversed(index))
 
     @contextmanager
     def below(self, *pairs: tuple[Size, Size]) -> Iterator[None]:
@@ -106,7 +114,8 @@ class GroupBuilder(Builder):
         base = self.bases.get(buffer, 0)
         if isinstance(offset, Value):
             return self._offset(offset) + self.size(base), False
-        return offset + base, lanes == 4 and divides(4, offset + base)
+        aligned = lanes == 4 and divides(4, offset + base)
+        return (offset + base) // (4 if aligned else 1), aligned
 
     def load(self, buffer: ir.Buffer, offset: Size | Value, lanes: int = 1, mask: Value | None = None) -> Value:
         offset, aligned = self._placed(buffer, offset, lanes)

@@ -15,7 +15,7 @@ from ..signature import Array, Manifest, as_array, bind_sizes, check_output
 from ..trees import LEAF
 from .arrays import Check, DeviceArray, Memory, from_stored, inherited, raise_for, read, stored_bytes
 from .device import Command, Device, Pipeline, Span
-from .format import NOTHING, SCRATCH, STATUS, Code, Place, Role, evaluate
+from .format import STATUS, Code, Place, Role, evaluate
 from .pool import Buffer
 from .recording import Recording, Sized
 
@@ -63,7 +63,7 @@ class GpuProgram(Runnable):
 
     def measure(self, entry: int, sizes: dict[str, int]) -> tuple[int, list[tuple[int, ...]]]:
         sized = self.sized(entry, [sizes[name] for name in self.manifest["entries"][entry]["sizes"]])
-        return sum(sized.slots) + sized.scratch, sized.outputs
+        return sum(sized.needs.values()), sized.outputs
 
     def _state_types(self) -> list[tuple[str, tuple[int, ...], np.dtype[Any]]]:
         return [(x["name"], tuple(map(int, x["shape"])), np.dtype(x["dtype"])) for x in self.manifest["state"]]
@@ -99,7 +99,7 @@ def _pipeline(device: Device, code: Code, made: dict[int, Pipeline], shader: int
 
 
 class GpuLane:
-    """The buffers of one call at a time. They only grow, so a shape that it has seen needs nothing new."""
+    """The buffers of one call at a time. They only grow, and only then must the shapes before be bound again."""
 
     def __init__(self, program: GpuProgram, state: dict[str, Memory]) -> None:
         self.program, self._state = program, state
@@ -125,9 +125,8 @@ class GpuLane:
         )
         given = bind_sizes(signature, inputs)
         sizes = [given[name] for name in signature["sizes"]]
-        for array, info, shape in zip(
-            outputs or (), signature["outputs"], self.program.recording(entry, sizes).sized.outputs, strict=False
-        ):
+        shapes = self.program.recording(entry, sizes).sized.outputs if outputs else []
+        for array, info, shape in zip(outputs or (), signature["outputs"], shapes, strict=False):
             check_output(array, info, shape)
         results = self.run(entry, sizes, inputs, stay=outputs is None and resident)
         for array, result in zip(outputs or (), results, strict=False):
@@ -150,10 +149,8 @@ class GpuLane:
         sized, purpose = recording.sized, f"a value inside {signature['name']}"
         for number, (shape, info) in enumerate(zip(sized.outputs, signature["outputs"], strict=True)):
             self._room(("outputs", number), stored_bytes(shape, np.dtype(info["dtype"])), f"a result of shape {shape}")
-        for number, size in enumerate(sized.slots):
-            self._room(("workspace", number), size, purpose)
-        for name, size in ((SCRATCH, sized.scratch), (STATUS, 4), (NOTHING, 4)):
-            self._room((name, 0), size, purpose)
+        for role, size in sized.needs.items():
+            self._room(role, size, purpose)
         for number, x in enumerate(inputs):
             if isinstance(x, DeviceArray):
                 self._buffers["inputs", number] = x.memory.buffer

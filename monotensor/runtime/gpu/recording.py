@@ -9,7 +9,7 @@ import numpy as np
 from ..errors import BackendError
 from .arrays import Memory
 from .device import UNIFORM, UNIFORM_BYTES, Command, Device, Pipeline
-from .format import LARGEST_INDEX, Code, DispatchCode, KernelCode, Role, Step, evaluate
+from .format import LARGEST_INDEX, NOTHING, SCRATCH, STATUS, Code, DispatchCode, KernelCode, Role, Step, evaluate
 from .pool import Buffer
 from .tiling import Tile, best_way
 
@@ -17,7 +17,7 @@ Sizes: TypeAlias = dict[str, int]
 Buffers: TypeAlias = Mapping[Role, Buffer]
 
 _WORDS = UNIFORM_BYTES // 4
-_KEPT_BINDINGS = 8  # sets of buffers for which a recording keeps its commands
+_KEPT_COMMANDS = 256  # of a recording, for different sets of buffers; but always those for eight sets
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,15 +75,21 @@ def launches(steps: Sequence[Step]) -> Iterator[Step]:
 
 
 class Sized:
-    """`slots` and `scratch` are in bytes, and `outputs` are shapes."""
+    """`outputs` are shapes. `needs` has the bytes of each buffer that is neither an input nor an output."""
 
     def __init__(self, device: Device, code: Code, entry: int, sizes: Sizes, pipeline: Callable[[int], Pipeline]):
         self.device, self.code, self.pipeline, own = device, code, pipeline, code["entries"][entry]
         self.outputs = [tuple(evaluate(size, sizes) for size in shape) for shape in own["outputs"]]
-        self.slots = [evaluate(size, sizes) for size in own["slots"]]
+        self.needs = {("workspace", number): evaluate(size, sizes) for number, size in enumerate(own["slots"])}
         numbers = {step["kernel"] for step in launches(own["steps"])}
         self._kernels = {number: _work_out(code["kernels"][number], sizes, device.units) for number in numbers}
-        self.scratch = max([0, *[kernel.scratch for kernel in self._kernels.values()]])
+        shaders = [code["shaders"][x["shader"]] for kernel in self._kernels.values() for x, _, _ in kernel.dispatches]
+        if any(role == SCRATCH for shader in shaders for role, _ in shader["bindings"]):
+            self.needs[SCRATCH, 0] = max(kernel.scratch for kernel in self._kernels.values())
+        if own["fails"]:
+            self.needs[STATUS, 0] = 4
+        if any(role[0] == NOTHING for step in launches(own["steps"]) for role, _ in step["buffers"]):
+            self.needs[NOTHING, 0] = 0
         self.items = list(self.unrolled(own["steps"], sizes))
 
     def unrolled(self, steps: Sequence[Step], sizes: Sizes) -> Iterator[Dispatch | Fork]:
@@ -132,7 +138,7 @@ class Recording:
         """Runs of commands, and the forks between them."""
         key = tuple([buffers[role].serial for role in self._roles])
         if (found := self._bound.get(key)) is None:
-            if len(self._bound) >= _KEPT_BINDINGS:
+            if len(self._bound) >= max(_KEPT_COMMANDS // max(len(self.items), 1), 8):
                 self._bound, self._groups = {}, {}
             found = []
             for item in self.items:
