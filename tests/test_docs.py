@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.gpus import gpu
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -22,9 +24,12 @@ ROOT = Path(__file__).parents[1]
         "docs/gradients.md",
         "docs/vision.md",
         "docs/artifacts.md",
+        "docs/gpu.md",
     ],
 )
 def test_the_code_of_a_page_runs(page, tmp_path):
+    if page == "docs/gpu.md":
+        gpu()
     blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
     assert blocks
     (tmp_path / "page.py").write_text("\n".join(blocks))
