@@ -117,7 +117,7 @@ class TensorOps(ABC):
     def stop_gradient(self, x: AnyTensor) -> AnyTensor:
         return x
 
-    @composed(rules.like_first, gradient=lambda backend, g, *_: (None, g), batching=batching.broadcasting)
+    @composed(rules.like_first, gradient=lambda backend, g, *_: (None, g), batching=batching.along_axes)
     def recall(self, kept: AnyTensor, x: AnyTensor) -> AnyTensor:
         """`x`, whose value was `kept`, so that a program need not compute it again."""
         return kept

@@ -23,7 +23,7 @@ from monotensor.runtime.gpu.arrays import DeviceArray
 from monotensor.runtime.session import Session
 from monotensor.runtime.signature import Array
 from monotensor.tensors.backend import Backend
-from monotensor.tensors.dispatch import TRANSFORM
+from monotensor.tensors.dispatch import TRANSFORM, Transform
 from monotensor.tensors.functions.operands import as_shape, is_tensor
 from monotensor.tensors.tensor import AnyTensor
 
@@ -39,7 +39,7 @@ def _tensors_as_arrays(gpu: Wgpu | None, leaves: list[Any]) -> tuple[list[Any], 
     wrap = None
     for number, leaf in enumerate(leaves):
         if is_tensor(leaf):
-            if TRANSFORM.get() is not None:
+            if (transform := TRANSFORM.get()) and (transform.records or isinstance(leaf.backend, Transform)):
                 raise TraceError("a specialised program cannot be traced; call the function that it was made from")
             leaves[number] = gpu.unwrap(leaf) if gpu and leaf.backend is gpu else leaf.backend.to_numpy(leaf)
             wrap = wrap or (leaf.backend.from_numpy if gpu is None else partial(_as_tensor, gpu, leaf.backend))

@@ -43,7 +43,7 @@ def assert_follows_definition(name, *arrays, **attributes):
 
 def test_every_overridden_definition_is_tested():
     composed = {name for name in BACKEND.table if OPS[name].definition}
-    here = {"softmax", "layer_norm", "attention", "conv", "pool", "lstm", "argmax", "argmin"}
+    here = {"softmax", "layer_norm", "attention", "conv", "pool", "correlate", "unpool", "lstm", "argmax", "argmin"}
     assert composed == here | {"fourier"}  # which tests/tensors/test_fourier.py holds to its definition
 
 
@@ -99,9 +99,15 @@ def test_convolution_and_pooling(x, weight, stride, padding, dilation, groups):
     window = {"stride": stride, "padding": padding, "dilation": dilation}
     for image in (normal(*x), spoilt(normal(*x))):
         assert_follows_definition("conv", image, normal(*weight), groups=groups, **window)
+        g = normal(*BACKEND.conv(mt.tensor(image), mt.ones(weight), groups=groups, **window).shape)
+        if g[0, 0].size >= 32 or groups == x[1]:  # or it is left to the definition
+            assert_follows_definition("correlate", image, g, sizes=weight[2:], groups=groups, **window)
         for combine in ("maximum", "add"):
-            axes = tuple(range(2, len(x)))
-            assert_follows_definition("pool", image, axes=axes, sizes=weight[2:], combine=combine, **window)
+            pool = {"axes": tuple(range(2, len(x))), "sizes": weight[2:], "combine": combine, **window}
+            assert_follows_definition("pool", image, **pool)
+            if max(stride) < 100:
+                y = BACKEND.pool(mt.tensor(tied := image.round()), **pool).numpy()
+                assert_follows_definition("unpool", normal(*y.shape), tied, y, **pool)
 
 
 @pytest.mark.parametrize(("function", "reference"), [(mt.erf, ref.erf), (nn.gelu, ref.gelu)])

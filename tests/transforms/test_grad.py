@@ -295,6 +295,13 @@ def test_a_pullback_outlives_a_step_that_updates_the_weights():
         assert_array_equal(pullback(np.ones(3, "float32"))[0], before)
 
 
+def test_eager_code_may_call_a_program_on_constants():
+    features = mt.specialize(mt.square, X)
+    assert_array_equal(slope(lambda w: w * features(mt.tensor(X)))(X), X**2)
+    with pytest.raises(mt.TraceError, match="call the function that it was made from"):
+        slope(features)(X)
+
+
 def test_jit_inside_and_outside():
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 1))
     x, results = mt.tensor(normal(6, 4)), []

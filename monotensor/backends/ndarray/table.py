@@ -60,5 +60,7 @@ TABLE: dict[str, Spelling | Tailored] = {name: getattr(np, name) for name in _SA
     "attention": neural.attention,
     "conv": windows.conv,
     "pool": windows.pool,
+    "correlate": windows.correlate,
+    "unpool": windows.unpool,
     "lstm": recurrence.lstm,
 }

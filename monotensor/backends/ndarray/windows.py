@@ -1,7 +1,7 @@
-"""Quick eager convolution and pooling. They take only float32: float64 is the oracle, so it runs the definitions."""
+"""Quick eager convolution and pooling, and their gradients. Only in float32, since float64 is the oracle."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import reduce
 from typing import Any
 
@@ -27,7 +27,7 @@ def _times(a: Iterable[int], b: Iterable[int]) -> Axes:
 
 def _offsets(shape: Axes, strides: Axes) -> Array:
     """Where each element of a strided array lies."""
-    return np.array([sum(_times(index, strides)) for index in np.ndindex(shape)], np.int64)
+    return np.array(strides, np.int64) @ np.indices(shape).reshape(len(shape), math.prod(shape))
 
 
 def _viewer(shape: Axes, strides: Axes) -> Spelling:
@@ -43,14 +43,26 @@ def _count(length: int, size: int, step: int, dilation: int) -> int:
 class _Windows:
     """Where a convolution's windows lie in one channel of its input, once that is padded and contiguous."""
 
-    def __init__(self, x: Typed, taps: Axes, stride: Axes, widths: Widths, dilation: Axes) -> None:
+    def __init__(self, x: Typed, taps: Axes, stride: Axes, widths: Widths, dilation: Axes, fill: float = 0) -> None:
         widths = ((0, 0), (0, 0), *widths)
-        self.pad: Spelling = padder(x, widths, 0) if any(map(any, widths)) else np.ascontiguousarray
+        self.pad: Spelling = padder(x, widths, fill) if any(map(any, widths)) else np.ascontiguousarray
         sizes = padded_shape(x, widths)[2:]
         self.plane = math.prod(sizes)
         self.taps, self.tap_strides = taps, _times(_strides(sizes), dilation)
         self.places = tuple(map(_count, sizes, taps, stride, dilation))
         self.place_strides = _times(_strides(sizes), stride)
+        self._unfold = _viewer(
+            (*x.shape[:2], *taps, *self.places),
+            (x.shape[1] * self.plane, self.plane, *self.tap_strides, *self.place_strides),
+        )
+
+    def columns(self, x: Array, groups: int) -> Iterator[tuple[slice, Array]]:
+        """A few examples at a time, each with a matrix for each group that has one window in each column."""
+        windows = self._unfold(self.pad(x))
+        together = max(_MOST_COLUMNS * len(x) // windows.size, 1)
+        for first in range(0, len(x), together):
+            some = np.ascontiguousarray(windows[first : first + together])
+            yield slice(first, first + together), some.reshape(len(some), groups, -1, math.prod(self.places))
 
 
 @Tailored
@@ -65,20 +77,13 @@ def conv(x: Typed, weight: Typed, stride: Axes, padding: Widths, dilation: Axes,
 
 def _by_columns(x: Typed, weight: Typed, windows: _Windows, groups: int) -> Spelling:
     """The filters times a matrix with one window in each column. For 1×1 filters that is the input itself."""
-    (batch, channels), outputs, plane = x.shape[:2], weight.shape[0], windows.plane
-    depth, places = math.prod(weight.shape[1:]), math.prod(windows.places)
-    unfold = _viewer(
-        (batch, channels, *windows.taps, *windows.places),
-        (channels * plane, plane, *windows.tap_strides, *windows.place_strides),
-    )
-    together = max(_MOST_COLUMNS // (groups * depth * places), 1)
+    batch, outputs, depth = x.shape[0], weight.shape[0], math.prod(weight.shape[1:])
 
     def convolve(x: Array, weight: Array) -> Array:
-        columns, filters = unfold(windows.pad(x)), np.ascontiguousarray(weight).reshape(groups, -1, depth)
-        out = np.empty((batch, groups, outputs // groups, places), x.dtype)
-        for first in range(0, batch, together):
-            some = np.ascontiguousarray(columns[first : first + together])
-            np.matmul(filters, some.reshape(-1, groups, depth, places), out[first : first + together])
+        filters = np.ascontiguousarray(weight).reshape(groups, -1, depth)
+        out = np.empty((batch, groups, outputs // groups, math.prod(windows.places)), x.dtype)
+        for examples, columns in windows.columns(x, groups):
+            np.matmul(filters, columns, out[examples])
         return out.reshape(batch, outputs, *windows.places)
 
     return convolve
@@ -143,3 +148,80 @@ def pool(
         return x
 
     return combine_taps
+
+
+@loop(*[reads("float32", 2)] * 3, reads("int64"), reads("int64"), "boolean", writes("float32", 2))
+def _send_back(g: Array, planes: Array, y: Array, taps: Array, starts: Array, to_all: bool, out: Array) -> None:
+    """Add each window's gradient to all its taps, or to the first that holds its maximum or a NaN."""
+    first = np.zeros(starts.size, np.int64)
+    for p in range(len(g)):
+        for tap in taps[::-1]:
+            plane, totals = planes[p, tap:], out[p, tap:]
+            for w in range(starts.size):
+                if to_all:
+                    totals[np.uint64(starts[w])] += g[p, w]
+                else:
+                    value = plane[np.uint64(starts[w])]  # unsigned, or Numba would test for a count from the end
+                    first[w] += (tap - first[w]) * ((value == y[p, w]) | (value != value))
+        for w in range(0 if to_all else starts.size):
+            out[p, np.uint64(starts[w] + first[w])] += g[p, w]
+
+
+@Tailored
+def unpool(
+    g: Typed, x: Typed, y: Typed, axes: Axes, sizes: Axes, stride: Axes, padding: Widths, dilation: Axes, combine: str
+) -> Spelling | None:
+    if not is_single(g, x) or axes != tuple(range(2, len(x.shape))) or any(min(pair) < 0 for pair in padding):
+        return None
+    windows, count = _Windows(x, sizes, stride, padding, dilation, -np.inf), math.prod(x.shape[:2])
+    taps, starts = _offsets(sizes, windows.tap_strides), _offsets(windows.places, windows.place_strides)
+    inside = (..., *[span(before, 1, size) for (before, _), size in zip(padding, x.shape[2:], strict=True)])
+
+    def send_back(g: Array, x: Array, y: Array) -> Any:
+        whole = windows.pad(x)
+        out, rows = np.zeros_like(whole), [np.ascontiguousarray(each).reshape(count, -1) for each in (g, whole, y)]
+        _send_back.run(*rows, taps, starts, combine == "add", out.reshape(count, -1))
+        return out[inside]
+
+    return send_back
+
+
+@loop(reads("float32", 2), reads("float32", 2), reads("int64"), reads("int64"), "int64", writes("float64", 2))
+def _add_taps(g: Array, planes: Array, taps: Array, starts: Array, repeats: int, out: Array) -> None:
+    """The gradient of depthwise filters, whose products are too thin for BLAS."""
+    for p in range(len(g)):
+        plane, totals = planes[p // repeats], out[p % len(out)]
+        for w in range(starts.size):
+            for t in range(taps.size):
+                totals[t] += g[p, w] * plane[np.uint64(starts[w] + taps[t])]
+
+
+@Tailored
+def correlate(
+    x: Typed, g: Typed, sizes: Axes, stride: Axes, padding: Widths, dilation: Axes, groups: int
+) -> Spelling | None:
+    """The columns of a convolution again, with the gradient in place of the filters."""
+    if not is_single(x, g) or any(min(pair) < 0 for pair in padding) or not stride:
+        return None
+    windows, (batch, outputs) = _Windows(x, sizes, stride, padding, dilation), g.shape[:2]
+    depth, places = x.shape[1] // groups * math.prod(sizes), math.prod(windows.places)
+    if groups > 1 and groups == x.shape[1]:
+        taps, starts = _offsets(sizes, windows.tap_strides), _offsets(windows.places, windows.place_strides)
+
+        def depthwise(x: Array, g: Array) -> Any:
+            total, planes = np.zeros((outputs, depth)), windows.pad(x).reshape(-1, windows.plane)
+            _add_taps.run(np.ascontiguousarray(g).reshape(-1, places), planes, taps, starts, outputs // groups, total)
+            return total.astype(x.dtype).reshape(outputs, 1, *sizes)
+
+        return depthwise
+    if places < _WIDE_ROW:  # one deep product is better than many thin ones
+        return None
+
+    def filters(x: Array, g: Array) -> Any:
+        rows = np.ascontiguousarray(g).reshape(batch, groups, -1, places)
+        total = np.zeros((groups, outputs // groups, depth))
+        for examples, columns in windows.columns(x, groups):
+            total += np.add.reduce(rows[examples] @ columns.mT, 0)
+        return total.astype(x.dtype).reshape(outputs, -1, *sizes)
+
+    return filters
