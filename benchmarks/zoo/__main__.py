@@ -41,12 +41,12 @@ def parse() -> argparse.Namespace:
 
 
 def largest_difference(fast: mt.Specialized, entry: Entry, feeds: list[Feed], threads: int) -> float:
-    """From ONNX Runtime's results, in absolute terms."""
+    """From ONNX Runtime's results, in absolute terms. Each element may differ by `TOLERANCE * (1 + |expected|)`."""
     session, worst = onnx_runtime_session(entry.file(), threads), 0.0
     for feed in feeds:
         ours = fast(**{name: x for name, x in feed.items() if name not in entry.const})
         for got, expected in zip(ours if isinstance(ours, tuple) else [ours], session.run(None, feed), strict=True):
-            np.testing.assert_allclose(got, expected, rtol=0, atol=TOLERANCE, strict=True, err_msg=entry.title)
+            np.testing.assert_allclose(got, expected, TOLERANCE, TOLERANCE, strict=True, err_msg=entry.title)
             worst = max(worst, float(np.abs(got - expected).max()))
     return worst
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from monotensor.backends.ndarray.loops import Array, Axes, is_single
 from monotensor.backends.ndarray.movement import check_index
+from monotensor.tensors.attention import HIDING, Masking
 from monotensor.tensors.backend import Spelling, Tailored, Typed
 
 _LONGEST_DOT = 4096  # BLAS adds a row's squares in a few dozen lanes, which up to here is as good as pairwise
@@ -52,9 +53,11 @@ def layer_norm(x: Typed, axes: Axes, eps: float) -> Spelling | None:
 
 
 @Tailored
-def attention(q: Typed, k: Typed, v: Typed, bias: Typed, length: Typed, causal: bool) -> Spelling | None:
+def attention(
+    q: Typed, k: Typed, v: Typed, bias: Typed, length: Typed, causal: bool, masking: Masking = HIDING
+) -> Spelling | None:
     """For one length. The keys beyond it are never read."""
-    if not is_single(q, k, v) or length.shape or k.shape[:-2] != v.shape[:-2]:
+    if not is_single(q, k, v) or length.shape or k.shape[:-2] != v.shape[:-2] or masking != HIDING:
         return None
     queries, keys = q.shape[-2], k.shape[-2]
 

@@ -34,6 +34,7 @@ from monotensor.codegen.kernels.views import (
     extents,
     stride,
 )
+from monotensor.tensors.attention import HIDING
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.dtypes import bool_, uint32
 from monotensor.tensors.graph import INPUT, Node
@@ -243,6 +244,7 @@ def _anchored(epilogue: Map, anchor: Anchor, operands: list[Expr]) -> Kernel:
         bias,
         length,
         anchor.node.attributes["causal"],
+        anchor.node.attributes.get("masking", HIDING),
     )
 
 

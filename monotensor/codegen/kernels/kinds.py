@@ -8,6 +8,7 @@ from monotensor.codegen.kernels.formula import Expr, Write, describe, walk
 from monotensor.codegen.kernels.spectra import Transform
 from monotensor.codegen.kernels.stencils import Matrix
 from monotensor.codegen.kernels.views import Axis
+from monotensor.tensors.attention import Masking
 from monotensor.tensors.dtypes import DType
 from monotensor.tensors.symbolic import Dim, Size, key
 
@@ -37,7 +38,7 @@ class Kernel:
         others = [(field.name, getattr(self, field.name)) for field in fields(self)[4:]]
         axes = [*self.axes, *[value for _, value in others if isinstance(value, Axis)]]
         flags = [name for name, value in others if value is True]
-        flags += [f"{name}={value}" for name, value in others if isinstance(value, str | Dim | tuple)]
+        flags += [f"{name}={value}" for name, value in others if isinstance(value, str | Dim | tuple | Masking)]
         head = ", ".join([*[f"{axis} < {show(axis.extent)}" for axis in axes], *flags])
         body = [*describe(self.exprs, show), f"b0[{show(self.store)}] = value"]
         return "\n  ".join([f"{type(self).__name__}({head}):", *body])
@@ -87,6 +88,7 @@ class Attention(Kernel):
     bias: Expr
     length: Expr
     causal: bool
+    masking: Masking
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,6 +16,7 @@ from monotensor.codegen.loops.builder import Builder, Value
 from monotensor.codegen.loops.reading import Reader
 from monotensor.codegen.maths import exp_nonpositive
 from monotensor.runtime.status import INDEX_OUT_OF_RANGE
+from monotensor.tensors.attention import HIDING, Masking
 from monotensor.tensors.dtypes import int64
 from monotensor.tensors.symbolic import Size, ceil_div, minimum, same
 
@@ -46,9 +47,11 @@ def has_bias(kernel: Attention) -> bool:
     return not (isinstance(kernel.bias, Literal) and kernel.bias.value == 0)
 
 
-def biased(k: Builder, scores: Value, bias: Value) -> Value:
-    """A bias of -inf hides its key, even if the score is NaN."""
-    return k.select(k.splat(bias, scores.lanes).equals(-math.inf), bias, scores + bias)
+def biased(k: Builder, scores: Value, bias: Value, masking: Masking = HIDING) -> Value:
+    """A bias that marks its key hides it, even if the score is NaN."""
+    if masking.marker is None:
+        return scores + bias
+    return k.select(k.splat(bias, scores.lanes).equals(masking.marker), masking.fill, scores + bias)
 
 
 def level_and_fade(k: Builder, before: Value, peak: Value) -> tuple[Value, Value]:
@@ -57,5 +60,7 @@ def level_and_fade(k: Builder, before: Value, peak: Value) -> tuple[Value, Value
     return level, exp_nonpositive(k, before - level)
 
 
-def normalised(k: Builder, mixed: Value, total: Value) -> Value:
-    return k.select(total.equals(0), 0, mixed * (1 / total))
+def normalised(k: Builder, mixed: Value, total: Value, masking: Masking = HIDING) -> Value:
+    if masking.blind == "guarded":
+        return k.select(total > 0, mixed * (1 / total), 0)
+    return k.select(total.equals(0), math.nan if masking.blind == "nan" else 0, mixed * (1 / total))

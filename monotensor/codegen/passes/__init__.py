@@ -6,12 +6,14 @@ from monotensor.codegen.passes.convolutions import fold_scales, lower_convolutio
 from monotensor.codegen.passes.folding import fold_constants
 from monotensor.codegen.passes.hoisting import hoist_packing, hoist_products
 from monotensor.codegen.passes.products import merge_siblings, pack_weights, unpad_weights
+from monotensor.codegen.passes.recovery import recover
 from monotensor.codegen.passes.simplify import simplify
 from monotensor.codegen.passes.splitting import split_sums
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.graph import Graph
 
 PASSES = (
+    recover,
     simplify,
     fold_constants,
     fold_scales,

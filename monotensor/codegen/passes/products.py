@@ -33,7 +33,8 @@ def _layer(graph: Graph, node: Node) -> _Layer | None:
     if len(weight.shape) != 2 or not is_constant(weight):
         return None
     match graph.users[node]:
-        case [Node(op=Backend.add, operands=(left, bias)) as total] if left is node and node not in graph.outputs:
+        case [Node(op=Backend.add, operands=(left, right)) as total] if node not in graph.outputs:
+            bias = right if left is node else left
             if bias.op is CONSTANT and same(bias.shape, weight.shape[1:]):
                 return _Layer(x, weight, bias, total)
     return _Layer(x, weight, None, node)

@@ -51,8 +51,9 @@ class Known:
         if self.symbolic:
             whole = mt.stack([mt.tensor(size) for size in self.array.flat]).reshape(self.shape).astype(self.dtype)
             return whole if self.denominator == 1 else whole / self.denominator
-        if self.array.size == 1:  # a literal, which kernels need not load
-            return mt.full(self.shape, self.array.item(), self.dtype)
+        uniform = self.dtype.kind == "b" and self.array.size and self.array.all() == self.array.any()
+        if self.array.size == 1 or uniform:  # a literal, which kernels need not load
+            return mt.full(self.shape, self.array.item(0), self.dtype)
         return backend_for(()).from_numpy(self.array)
 
 

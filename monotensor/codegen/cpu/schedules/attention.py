@@ -150,7 +150,7 @@ class _Task:
         if has_bias(kernel):
             at = self.reader.at(self.place | {kernel.key_axis: start + key})
             bias = k.load(self.biases, key * self.pitch, lanes) if self.staged else at.value(kernel.bias)
-            scores = biased(k, scores, bias)
+            scores = biased(k, scores, bias, kernel.masking)
         if not kernel.causal:
             return scores
         early = k.first_lanes(start + key - shift - self.first, lanes)
@@ -186,7 +186,7 @@ class _Task:
 
                 def row(number: int, lane: Size = lane, total: Value = total) -> Value:
                     mixed = k.load(self.mixed, (square * lanes + number) * self.pitch + lane, lanes)
-                    return normalised(k, mixed, total)
+                    return normalised(k, mixed, total, kernel.masking)
 
                 transpose(k, lanes, row, lambda n, column: k.store(turned, n * room + square * lanes, column))
             with k.loop(minimum(lanes, self.count - lane)) as query:

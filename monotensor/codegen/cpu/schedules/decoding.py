@@ -53,7 +53,7 @@ def schedule_decoding(k: Builder, reader: Reader, kernel: Attention) -> Size:
                 k.store(mixed, strip.start, k.mul_add(k.load(mixed, strip.start, strip.lanes), fade, sums.value))
         width = min(reader.widest(kernel.channel, 1), lanes)
         for strip in strips(k, channels, width, width):
-            result = normalised(k, k.load(mixed, strip.start, strip.lanes), total.value)
+            result = normalised(k, k.load(mixed, strip.start, strip.lanes), total.value, kernel.masking)
             reader.at(place, kernel.channel, strip, reader.with_result(result)).store()
     return product(extents(axes)) * kernel.key_axis.extent * (2 * ceil_div(kernel.width.extent + channels, lanes) + 4)
 
@@ -79,5 +79,7 @@ def _scores(k: Builder, reader: Reader, kernel: Attention, place: dict[Axis, Siz
         parts = [k.shuffle(a, b, range(0, 2 * lanes, 2)) + k.shuffle(a, b, range(1, 2 * lanes, 2)) for a, b in pairs]
     scores, live = parts[0], k.first_lanes(count, lanes)
     if has_bias(kernel):
-        scores = biased(k, scores, reader.at(place, kernel.key_axis, Strip(first, lanes, live)).value(kernel.bias))
+        scores = biased(
+            k, scores, reader.at(place, kernel.key_axis, Strip(first, lanes, live)).value(kernel.bias), kernel.masking
+        )
     return scores if live is None else k.select(live, scores, -math.inf)
