@@ -6,6 +6,7 @@ import pytest
 
 from tests.io.onnx import node_cases
 from tests.io.onnx.node_cases import PASSED, REFUSED, cases, is_plain
+from tools import onnx_operators
 
 BATCH = 12  # cases in one program
 PARTS = 8
@@ -33,3 +34,7 @@ def test_a_sample_passes_specialised():
 @pytest.mark.parametrize("part", range(PARTS))
 def test_all_pass_specialised(part):
     specialised(cases()[part::PARTS])
+
+
+def test_the_table_of_operators_is_up_to_date():
+    assert onnx_operators.PAGE.read_text() == onnx_operators.page(), "run tools/onnx_operators.py"
