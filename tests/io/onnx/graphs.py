@@ -46,7 +46,8 @@ def reference(proto, *arrays):
 
 def assert_same(got, expected, label=""):
     for ours, theirs in zip(got if isinstance(got, tuple) else [got], expected, strict=True):
-        np.testing.assert_allclose(np.asarray(ours), theirs, rtol=1e-4, atol=2e-5, strict=True, err_msg=label)
+        rtol = 1e-4 * (theirs.dtype.kind == "f")
+        np.testing.assert_allclose(np.asarray(ours), theirs, rtol=rtol, atol=2e-5, strict=True, err_msg=label)
 
 
 def assert_agrees(proto, *calls, **options):

@@ -1,5 +1,7 @@
 """The node tests that the `onnx` package generates, and how a run of one is judged."""
 
+import contextlib
+import copy
 import re
 import warnings
 from functools import cache
@@ -12,6 +14,7 @@ import monotensor as mt
 from monotensor.io.onnx.arrays import computed_as
 from monotensor.io.onnx.backend import OnnxBackend
 from monotensor.io.onnx.values import UnknownValueError
+from monotensor.transforms.tracing import trace
 
 PASSED, REFUSED, RANDOM, ROUNDED = "passed", "refused", "random", "rounded"
 # These ask for more than their own arithmetic gives, such as log(1 + 3e-8) in float32, or for its rounding errors.
@@ -98,11 +101,30 @@ def run_eagerly(case):
     return REFUSED if prepared is None else check(case, prepared.run(arrays(case.data_sets[0][0])))
 
 
-def run_specialised(batch, **options):
+def _unsized(case):
+    model = copy.deepcopy(case.model)
+    for x in model.graph.input:
+        if x.type.HasField("tensor_type"):
+            x.type.tensor_type.ClearField("shape")
+    (twin := copy.copy(case)).model = model
+    return twin
+
+
+def _specs(case, module, arguments, symbolic):
+    """Equal sizes of a case share a name, if it can be traced so. Those of 0 and 1 stay."""
+    if symbolic and all(isinstance(x, np.ndarray) for x in arguments):
+        specs = [mt.Spec([f"{case.name}_{n}" if n > 1 else n for n in x.shape], x.dtype) for x in arguments]
+        with contextlib.suppress(mt.TraceError):
+            trace({"run": (module, *specs)}, mt.get_backend(), False)
+            return specs
+    return arguments
+
+
+def run_specialised(batch, symbolic=False, **options):
     """The outcome of each case. They are compiled as one program, with the inputs that decide shapes as constants."""
     outcomes, ready = {}, {}
     for case in batch:
-        outcomes[case.name], prepared = REFUSED, prepare(case)
+        outcomes[case.name], prepared = REFUSED, prepare(_unsized(case) if symbolic else case)
         try:
             if prepared is not None:
                 ready[case.name] = case, prepared, *prepared.traceable(arrays(case.data_sets[0][0]))
@@ -113,7 +135,8 @@ def run_specialised(batch, **options):
         return {name: module(*inputs[name]) for name, (_, _, module, _) in ready.items()}
 
     inputs = {name: arguments for name, (*_, arguments) in ready.items()}
-    results = mt.specialize(together, inputs, **options)(inputs) if ready else {}
+    specs = {name: _specs(case, module, inputs[name], symbolic) for name, (case, _, module, _) in ready.items()}
+    results = mt.specialize(together, specs, **options)(inputs) if ready else {}
     for name, (case, prepared, _, _) in ready.items():
         outcomes[name] = check(case, prepared.as_declared(results[name]))
     return outcomes

@@ -267,3 +267,4 @@ def test_a_cast_to_16_bits_rounds(code, name):
         x, expected = x.astype(np.float32), x.astype(np.float32).astype(name).astype(np.float32)
     for run in (module, mt.specialize(module)):
         np.testing.assert_array_equal(run(x), expected)
+    assert mt.grad(lambda x: module(x).sum())(mt.tensor([0.1, -3.0])).tolist() == [1, 1]

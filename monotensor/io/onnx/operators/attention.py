@@ -99,7 +99,7 @@ def attention(
     keys = k.shape[2]
     if mask is not None:
         mask = mask if mask.dtype.kind == "b" else mask.astype(q.dtype)
-        if at_most(mask.shape[-1] + 1, keys):
+        if at_most(mask.shape[-1] + 1, keys) or same(mask.shape[-1], 1):
             mask = pad_axis(mask, mask.ndim - 1, 0, keys - mask.shape[-1], -math.inf if mask.dtype.kind == "f" else 0)
 
     # The kernel's own causal mask aligns the last query with the last valid key.

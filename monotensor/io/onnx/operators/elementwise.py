@@ -10,7 +10,7 @@ from onnx import TensorProto
 
 import monotensor as mt
 from monotensor import nn
-from monotensor.io.onnx.arrays import dtype_of
+from monotensor.io.onnx.arrays import HALVES, dtype_of
 from monotensor.io.onnx.registry import Operand, Raw, operator
 from monotensor.io.onnx.values import Known, as_tensor, eagerly
 from monotensor.tensors.tensor import AnyTensor
@@ -107,7 +107,11 @@ def clip(x: AnyTensor, min: Operand | None = None, max: Operand | None = None) -
 def cast(x: AnyTensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> AnyTensor:
     """The other attributes concern only 8-bit floats."""
     x = x.astype(dtype_of(to))
-    return _as_float16(x) if to == TensorProto.FLOAT16 else _rounded(x, 16) if to == TensorProto.BFLOAT16 else x
+    if to not in HALVES:
+        return x
+    fixed = x.detach()
+    rounded = _as_float16(fixed) if to == TensorProto.FLOAT16 else _rounded(fixed, 16)
+    return mt.where(x.isfinite(), rounded - (fixed - x), x)  # less a zero, through which the gradient passes
 
 
 def _rounded(x: AnyTensor, dropped: int) -> AnyTensor:

@@ -1,5 +1,6 @@
 """Quantised operators. They give the standard's results, but compute in 32 bits or more."""
 
+from functools import reduce
 from typing import Any
 
 import monotensor as mt
@@ -11,6 +12,8 @@ from monotensor.tensors.dtypes import DType, uint8
 from monotensor.tensors.functions.operands import as_axis
 from monotensor.tensors.symbolic import same
 from monotensor.tensors.tensor import AnyTensor
+
+_EXACT_DEPTH = 256  # products of bytes, whose sum float32 still holds exactly
 
 
 def _spread(values: AnyTensor, x: AnyTensor, axis: int, block: int = 0) -> AnyTensor:
@@ -75,7 +78,13 @@ def quantize_dynamically(x: AnyTensor) -> tuple[AnyTensor, AnyTensor, AnyTensor]
 def integer_matmul(
     a: AnyTensor, b: AnyTensor, a_zero: AnyTensor | None = None, b_zero: AnyTensor | None = None
 ) -> AnyTensor:
-    return _centred(a, a_zero, -2) @ _centred(b, b_zero, -1)
+    """In float32, which has the quickest kernels, over stretches so short that their sums are exact."""
+    a, b, depth = _centred(a, a_zero, -2), _centred(b, b_zero, -1), a.shape[-1]
+    if not isinstance(depth, int) or not depth or b.ndim < 2:
+        return a @ b
+    spans = [slice(start, start + _EXACT_DEPTH) for start in range(0, depth, _EXACT_DEPTH)]
+    parts = [a[..., span].astype("float32") @ b[..., span, :].astype("float32") for span in spans]
+    return reduce(mt.add, [part.astype("int32") for part in parts])
 
 
 @operator("QLinearMatMul")
@@ -98,7 +107,7 @@ def quantized_matmul(
 def integer_conv(
     x: AnyTensor, weight: AnyTensor, x_zero: AnyTensor | None = None, w_zero: AnyTensor | None = None, **layout: Any
 ) -> AnyTensor:
-    exact = "float32" if int(weight[0].size) * 255**2 < 2**24 else "float64"
+    exact = "float32" if int(weight[0].size) <= _EXACT_DEPTH else "float64"
     return conv(_centred(x, x_zero, 1).astype(exact), _centred(weight, w_zero, 0).astype(exact), **layout).astype(
         "int32"
     )
