@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from monotensor.tensors.symbolic import Shape, Size, bounds, key, product, same
+from monotensor.tensors.symbolic import Shape, Size, bounds, key, maximum, product, same
 
 
 def flatten(index: Sequence[Size], shape: Sequence[Size]) -> Size:
@@ -21,6 +21,7 @@ def unflatten(position: Size, shape: Sequence[Size]) -> Shape:
             index.append(0)
             continue
         stride = product(shape[axis + 1 :])
+        stride = maximum(stride, 0)  # itself, unless only a guard keeps a size from being negative
         steps = 0 if same(stride, 0) else position // stride
         index.append(steps - outer * size)
         outer = steps

@@ -16,7 +16,7 @@ from monotensor.codegen.loops.builder import Builder, Value
 from monotensor.codegen.loops.reading import Reader
 from monotensor.codegen.maths import exp_nonpositive
 from monotensor.runtime.status import INDEX_OUT_OF_RANGE
-from monotensor.tensors.attention import HIDING, Masking
+from monotensor.tensors.attention import Masking
 from monotensor.tensors.dtypes import int64
 from monotensor.tensors.symbolic import Size, ceil_div, minimum, same
 
@@ -47,7 +47,7 @@ def has_bias(kernel: Attention) -> bool:
     return not (isinstance(kernel.bias, Literal) and kernel.bias.value == 0)
 
 
-def biased(k: Builder, scores: Value, bias: Value, masking: Masking = HIDING) -> Value:
+def biased(k: Builder, scores: Value, bias: Value, masking: Masking) -> Value:
     """A bias that marks its key hides it, even if the score is NaN."""
     if masking.marker is None:
         return scores + bias
@@ -60,7 +60,7 @@ def level_and_fade(k: Builder, before: Value, peak: Value) -> tuple[Value, Value
     return level, exp_nonpositive(k, before - level)
 
 
-def normalised(k: Builder, mixed: Value, total: Value, masking: Masking = HIDING) -> Value:
+def normalised(k: Builder, mixed: Value, total: Value, masking: Masking) -> Value:
     if masking.blind == "guarded":
         return k.select(total > 0, mixed * (1 / total), 0)
     return k.select(total.equals(0), math.nan if masking.blind == "nan" else 0, mixed * (1 / total))

@@ -7,6 +7,7 @@ from monotensor.codegen.passes.convolutions import fold_scales, lower_convolutio
 from monotensor.codegen.passes.folding import fold_constants, folding
 from monotensor.codegen.passes.hoisting import hoist_products
 from monotensor.codegen.passes.products import merge_siblings
+from monotensor.codegen.passes.recovery import recover
 from monotensor.codegen.passes.rewrite import Rewriter, rewrite
 from monotensor.codegen.passes.simplify import WINDOWED, expand, tidy
 from monotensor.codegen.wgsl.scatter import order_scatters
@@ -88,6 +89,7 @@ def _virtual_padding(t: Rewriter, node: Node) -> AnyTensor | None:
 
 
 PASSES = (
+    recover,
     _simplify,
     order_scatters,
     fold_constants,

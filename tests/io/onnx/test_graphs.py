@@ -81,6 +81,16 @@ def test_windows_follow_run_time_sizes():
     assert_agrees(model(text, weight=normal(3, 2, 3, 3)), [normal(1, 2, 9, 8)], [normal(2, 2, 6, 3)])
 
 
+def test_a_size_may_be_the_difference_of_two_others():
+    text = """(float[2, past, 8] cache, float[2, fresh, 8] new, float[total, 1] gain) => (y, present) {
+        present = Concat <axis = 1> (cache, new)
+        y = Mul(present, gain)
+    }"""
+    calls = [[normal(2, past, 8), normal(2, 2, 8), normal(past + 2, 1)] for past in (0, 3)]
+    for name in ("fresh", "past", "total"):  # the trace solves for the last name
+        assert_agrees(model(text.replace(name, "z")), *calls)
+
+
 RESHAPE = "(float[n] x, int64[2] shape) => (y) { twice = Add(shape, shape) y = Reshape(x, twice) }"
 
 

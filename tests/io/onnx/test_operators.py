@@ -114,7 +114,9 @@ CASES = {
     "dynamic matmul": one_node(
         MS + "DynamicQuantizeMatMul", [TEXT, BYTES[:48].reshape(16, 3), f32(0.01), np.uint8(120), normal(3)]
     ),
-    "deep bytes": one_node("MatMulInteger", [255 - BYTES[:1400].reshape(2, 700) % 2, 255 - BYTES[:2100].reshape(700, 3) % 2]),
+    "deep bytes": one_node(
+        "MatMulInteger", [255 - BYTES[:1400].reshape(2, 700) % 2, 255 - BYTES[:2100].reshape(700, 3) % 2]
+    ),
     "4 bits": packed_matmul(4, None),
     "4 bits with zeros": packed_matmul(4, BYTES[:12].reshape(6, 2)),
     "8 bits": packed_matmul(8, BYTES[:18].reshape(6, 3)),

@@ -91,7 +91,7 @@ class _Task:
         (totals,) = team.merged((total.value,), lambda a, b: (a[0] + b[0],))
         for row, cells in enumerate(mixed):
             for cell in cells:
-                cell.value = normalised(k, cell.value, k.shuffle(totals, totals, [row] * 4))
+                cell.value = normalised(k, cell.value, k.shuffle(totals, totals, [row] * 4), kernel.masking)
 
         def corner(row: Size, vector: Size) -> tuple[Size, Size]:
             return self.first_query + row, side + vector * _KEYS + 4 * team.member
@@ -124,9 +124,8 @@ class _Task:
             scores, query = cell.value, self.first_query + row
             if has_bias(kernel):
                 place = self.place | {kernel.query: minimum(query, kernel.query.last), kernel.key_axis: first}
-                scores = biased(
-                    k, scores, vector_at(self.group.reader, kernel.bias, place, kernel.key_axis, kernel.key_axis.last)
-                )
+                bias = vector_at(self.group.reader, kernel.bias, place, kernel.key_axis, kernel.key_axis.last)
+                scores = biased(k, scores, bias, kernel.masking)
             stop = minimum(self.length, query + 1 + self.length - kernel.query.extent) if kernel.causal else self.length
             rows.append(k.select(keys < k.size(stop), scores, -math.inf))
         return rows
