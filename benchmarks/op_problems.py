@@ -12,7 +12,7 @@ import torch
 
 import monotensor as mt
 from benchmarks.timing import Contender
-from tests.operands import Case
+from monotensor.testing.operands import Case
 
 OURS = "monotensor"
 _MOST_WORK = 30  # for each element: caps the product of the sizes, which is what a contraction or attention costs

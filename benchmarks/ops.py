@@ -19,8 +19,8 @@ from benchmarks import tables
 from benchmarks.__main__ import THREAD_VARIABLES, positive
 from benchmarks.op_problems import LIBRARIES, OURS, contenders, sizes_for
 from benchmarks.timing import Contender, wait_until_quiet
-from tests.cases import FAMILIES
-from tests.operands import DTYPES, Case
+from monotensor.testing.cases import FAMILIES
+from monotensor.testing.operands import DTYPES, Case
 
 ELEMENTS = (1000, 1_000_000)
 LIMIT = 1.25  # our time over the faster peer's

@@ -3,10 +3,9 @@
 from contextlib import nullcontext
 from dataclasses import dataclass
 
-import numpy as np
-
 import monotensor as mt
 from monotensor.codegen.target import AVX2, AVX512, SSE, runs_here
+from monotensor.testing.comparison import assert_matches as assert_matches
 from tests.gpus import PORTABLE, WHOLE, gpu
 
 TARGETS = [target.name for target in (AVX512, AVX2, SSE) if runs_here(target)] or ["native"]
@@ -61,20 +60,3 @@ COMPILED = [Path(target, symbolic) for symbolic in (False, True) for target in T
 GPU_EAGER = Path(gpu=WHOLE)
 GPU_COMPILED = [Path("native", symbolic, WHOLE) for symbolic in (False, True)]
 GPU_PORTABLE = [Path("native", symbolic, PORTABLE) for symbolic in (False, True)]
-
-
-def assert_matches(got, want, tolerance=0, scale=0.0, label=""):
-    """Equal in dtype, shape, NaNs and infinities, and elsewhere within `tolerance * eps * max(|want|, scale)`."""
-    want = np.asarray(want)
-    assert (got.dtype, got.shape) == (want.dtype, want.shape), label
-    if tolerance and want.dtype.kind == "f":
-        info = np.finfo(want.dtype)
-        with np.errstate(all="ignore"):
-            allowed = tolerance * info.eps * np.maximum(abs(want), scale) + info.tiny  # programs flush subnormals
-            right = np.where(np.isfinite(want), abs(got - want) <= allowed, got == want)
-    else:
-        right = got == want
-    right = right | ((got != got) & (want != want))
-    if not right.all():
-        at = tuple(np.argwhere(~right)[0].tolist())
-        raise AssertionError(f"{label}: {(~right).sum()} of {want.shape} differ; at {at}, {got[at]} is not {want[at]}")

@@ -11,8 +11,8 @@ from monotensor.tensors.graph import replay
 from monotensor.tensors.ops import Op
 from monotensor.tensors.plans import PATIENCE
 from monotensor.tensors.symbolic import substitute
+from monotensor.testing.cases import FAMILIES
 from monotensor.transforms.tracing import trace
-from tests.cases import FAMILIES
 from tests.paths import COMPILED, assert_matches
 
 _STEP, _EXAMPLES = 1e-6, 3

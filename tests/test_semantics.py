@@ -10,7 +10,7 @@ import pytest
 
 import monotensor as mt
 from monotensor import nn
-from tests import references as ref
+from monotensor.testing import references as ref
 from tests.guard_pages import call_guarded
 from tests.paths import assert_matches
 

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import monotensor as mt
-from tests.cases import FAMILIES
+from monotensor.testing.cases import FAMILIES
+from monotensor.testing.comparison import check_result
 from tests.guard_pages import guarded
-from tests.paths import COMPILED, EAGER, GPU_COMPILED, GPU_EAGER, GPU_PORTABLE, assert_matches
+from tests.paths import COMPILED, EAGER, GPU_COMPILED, GPU_EAGER, GPU_PORTABLE
 
 _CASES_IN_A_PROGRAM = {"elementwise": 16, "casts": 16, "products": 4, "attentions": 3}
 
@@ -23,15 +24,6 @@ def _batches():
 def _strided(array):
     """The same values, transposed in memory and with gaps."""
     return np.repeat(array.T[..., None], 2, -1)[..., 0].T
-
-
-def _check(slack, case, sizes, arrays, got):
-    with np.errstate(all="ignore"):
-        want = case.reference(*arrays)
-    got, want = (x if isinstance(x, tuple) else (x,) for x in (got, want))
-    for number, (ours, theirs) in enumerate(zip(got, want, strict=True)):
-        scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=1) if case.cancels else 0
-        assert_matches(ours, theirs, case.tolerance + slack, scale, f"{case.name} at {sizes}, result {number}")
 
 
 def _run(path, cases, turns):
@@ -50,7 +42,7 @@ def _run(path, cases, turns):
             for case, own in zip(cases, arrays, strict=True)
         ]
         for each in zip(cases, turn, arrays, program(*inputs), strict=True):
-            _check(path.slack, *each)
+            check_result(path.slack, *each)
 
 
 def _turns(cases):

@@ -10,7 +10,7 @@ import monotensor as mt
 from monotensor import nn
 from monotensor.backends.ndarray import random
 from monotensor.tensors.ops import OPS
-from tests import references as ref
+from monotensor.testing import references as ref
 from tests.paths import assert_matches
 
 BACKEND = mt.NdArray()

@@ -8,7 +8,7 @@ import pytest
 import monotensor as mt
 from examples import resnet
 from monotensor import nn
-from tests.cases import FAMILIES
+from monotensor.testing.cases import FAMILIES
 
 
 def launches(function, *specs):

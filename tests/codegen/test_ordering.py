@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import monotensor as mt
-from tests.operands import DTYPES, edges
-from tests.ordering_cases import accumulated, argsort, cumulative, order, sort, top_k
+from monotensor.testing.cases.ordering import accumulated, argsort, cumulative, order, sort, top_k
+from monotensor.testing.operands import DTYPES, edges
 from tests.paths import TARGETS, Path
 
 

@@ -8,7 +8,7 @@ import pytest
 import monotensor as mt
 from monotensor import nn
 from monotensor.tensors.plans import PATIENCE, planned
-from tests.cases import FAMILIES
+from monotensor.testing.cases import FAMILIES
 
 REPEATS = PATIENCE + 2
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import monotensor as mt
-from tests.operands import DTYPES, INTEGERS
+from monotensor.testing.operands import DTYPES, INTEGERS
 
 RANK = {"b": 0, "i": 1, "u": 1, "f": 2}
 

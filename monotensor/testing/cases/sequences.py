@@ -1,49 +1,54 @@
 """Op cases for recurrent layers, attention layers, positions, activations and losses."""
 
+from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from monotensor import nn
 from monotensor.tensors.dispatch import Transform
-from tests import references as ref
-from tests.awkward import GRIDS, LENGTHS, MN, at
-from tests.operands import FLOATS, Case, Operand, between
-from tests.references import wide
+from monotensor.tensors.state import State
+from monotensor.testing import references as ref
+from monotensor.testing.awkward import GRIDS, LENGTHS, MN, at
+from monotensor.testing.operands import FLOATS, Array, Case, Function, Operand, Sizes, between
+from monotensor.testing.references import wide
 
 
-def _layer(name, layer, call, reference, inputs, sizes):
+def _layer(
+    name: str, layer: nn.Module, call: Function, reference: Function, inputs: Sequence[Operand], sizes: Sizes
+) -> Case:
     """A layer's parameters are weights of the case, which the reference takes after the inputs."""
     dtype, parameters = inputs[0].dtype, layer.parameters().values()
     weights = [Operand(x.stored.shape, dtype, between(-0.3, 0.3), weight=True) for x in parameters]
 
-    def function(*operands):
+    def function(*operands: Array) -> Array:
         for parameter, value in zip(parameters, operands[len(inputs) :], strict=True):
             parameter.stored = value
             if isinstance(value.backend, Transform):  # which must be told of it
-                parameter.__init__(value)
+                State.__init__(parameter, value)
         return call(layer, *operands[: len(inputs)])
 
     return Case(name, function, wide(reference), (*inputs, *weights), sizes, 32, True)
 
 
-def _elman(x, h, state):
+def _elman(x: Array, h: Array, state: Any) -> Array:
     return (np.tanh(x + h),)
 
 
-def _gru(x, h, state):
+def _gru(x: Array, h: Array, state: Any) -> Array:
     (xr, xz, xn), (hr, hz, hn) = np.split(x, 3, -1), np.split(h, 3, -1)
     update = ref.sigmoid(xz + hz)
     return ((1 - update) * np.tanh(xn + ref.sigmoid(xr + hr) * hn) + update * state[0],)
 
 
-def _lstm(x, h, state):
+def _lstm(x: Array, h: Array, state: Any) -> Array:
     i, f, g, o = np.split(x + h, 4, -1)
     c = ref.sigmoid(f) * state[1] + ref.sigmoid(i) * np.tanh(g)
     return ref.sigmoid(o) * np.tanh(c), c
 
 
-def _recur(step, x, *weights):
+def _recur(step: Function, x: Array, *weights: Array) -> Array:
     """One layer, in as many directions as there are sets of four weights. Gives the outputs and the last `h`."""
     outputs, lasts = [], []
     for start in range(0, len(weights), 4):
@@ -57,8 +62,8 @@ def _recur(step, x, *weights):
     return np.concat(outputs, -1), np.stack(lasts)
 
 
-def _recurrences():
-    def call(layer, x):
+def _recurrences() -> Iterator[Case]:
+    def call(layer: nn.Module, x: Array) -> Array:
         output, state = layer(x)
         return output, state[0] if isinstance(state, tuple) else state
 
@@ -75,9 +80,11 @@ def _recurrences():
         yield _layer(f"{kind.__name__} {hidden} {dtype}", layer, call, partial(_recur, step), [x], sizes)
 
 
-def _attentions():
-    def reference(groups, causal, x, memory, w_in, b_in, w_out, b_out):
-        def heads(y, rows, count):
+def _attentions() -> Iterator[Case]:
+    def reference(
+        groups: int, causal: bool, x: Array, memory: Array, w_in: Array, b_in: Array, w_out: Array, b_out: Array
+    ) -> Array:
+        def heads(y: Array, rows: slice, count: int) -> Array:
             return (y @ w_in[rows].T + b_in[rows]).reshape(*y.shape[:2], count, 5).swapaxes(1, 2).repeat(4 // count, 1)
 
         source, edge = x if causal else memory, 20 + 5 * groups
@@ -85,7 +92,7 @@ def _attentions():
         mixed = ref.attention(heads(x, slice(20), 4), k, v, causal=causal)
         return mixed.swapaxes(1, 2).reshape(x.shape) @ w_out.T + b_out
 
-    def call(causal, layer, x, memory):
+    def call(causal: bool, layer: nn.Module, x: Array, memory: Array) -> Array:
         return layer(x, *[x if causal else memory] * 2, is_causal=causal)[0]
 
     inputs = [Operand(("b", "q", 20)), Operand(("b", "k", 20))]
@@ -96,19 +103,21 @@ def _attentions():
         yield _layer(f"{groups} key heads", layer, *functions, inputs, sizes)
 
 
-def _positions():
-    def turns(x, offset, dim):
+def _positions() -> Iterator[Case]:
+    options: Any
+
+    def turns(x: Array, offset: Array, dim: int) -> Array:
         return np.exp(
             1j * (offset[..., None] + np.arange(x.shape[-2]))[..., None] / 1e4 ** (np.arange(0, dim, 2) / dim)
         )
 
-    def rotary(x, offset, interleaved=False, dim=10):
+    def rotary(x: Array, offset: Array, interleaved: bool = False, dim: int = 10) -> Array:
         a, b = (slice(0, dim, 2), slice(1, dim, 2)) if interleaved else (slice(dim // 2), slice(dim // 2, dim))
         turned, result = (x[..., a] + 1j * x[..., b]) * turns(x, offset, dim), x.copy()
         result[..., a], result[..., b] = turned.real, turned.imag
         return result
 
-    def sinusoidal(x, offset):
+    def sinusoidal(x: Array, offset: Array) -> Array:
         waves = turns(x, offset, 7)
         return x + np.stack([waves.imag, waves.real], -1).reshape(*waves.shape[:-1], 8)[..., :7]
 
@@ -121,8 +130,8 @@ def _positions():
     yield Case("sinusoidal", nn.SinusoidalPositions(), wide(sinusoidal), operands, sizes, 32, True)
 
 
-def _activations():
-    references = {
+def _activations() -> Iterator[Case]:
+    references: dict[Function, Function] = {
         nn.elu: lambda x: np.where(x > 0, x, np.expm1(x)),
         nn.mish: lambda x: x * np.tanh(np.logaddexp(x, 0)),
         nn.logsigmoid: lambda x: -np.logaddexp(-x, 0),
@@ -137,8 +146,8 @@ def _activations():
         yield Case(f"activations {dtype}", *functions, x, LENGTHS, 8)
 
 
-def _losses():
-    def cross_entropy(x, labels):
+def _losses() -> Iterator[Case]:
+    def cross_entropy(x: Array, labels: Array) -> Array:
         logs = ref.log_softmax(x)
         return -(0.75 * logs[np.arange(len(x)), labels] + 0.25 * logs.mean(1)) * (labels != 1)
 
@@ -151,6 +160,6 @@ def _losses():
     yield Case("normalize", nn.normalize, wide(lambda x: x / np.sqrt((x * x).sum(1, keepdims=True))), (MN,), GRIDS, 16)
 
 
-def sequences():
+def sequences() -> Iterator[Case]:
     for part in (_recurrences, _attentions, _positions, _activations, _losses):
         yield from part()

@@ -1,34 +1,52 @@
 """The op cases of sliding windows: convolutions and pools, against loops over the taps in NumPy."""
 
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
+from numpy.random import Generator
 
 import monotensor as mt
 from monotensor import nn
-from tests.operands import Case, Operand, between, edges, ordinary
-from tests.references import wide
+from monotensor.tensors.dtypes import DType
+from monotensor.testing.operands import (
+    Array,
+    Case,
+    Draw,
+    Function,
+    Namespace,
+    Operand,
+    Shape,
+    Sizes,
+    between,
+    edges,
+    ordinary,
+)
+from monotensor.testing.references import wide
 
 DIRECT, WINOGRAD = 32, 800  # in units of epsilon; the second is within 1e-4
 
 
-def _each(value, rank):
-    return np.broadcast_to(value, rank).tolist()
+def _each(value: Any, rank: int) -> list[int]:
+    return [int(each) for each in np.broadcast_to(value, rank)]
 
 
-def _taps(kernel, counts, stride, dilation):
+def _taps(kernel: Shape, counts: Iterable[int], stride: Any, dilation: Any) -> Iterator[tuple[Any, Any]]:
     """Each place in a window, with the slices that pick it from every window."""
     for tap in np.ndindex(*kernel):
         spans = zip(tap, counts, stride, dilation, strict=True)
         yield tap, (..., *[slice(at * gap, at * gap + (n - 1) * step + 1, step) for at, n, step, gap in spans])
 
 
-def _biased(y, bias):
+def _biased(y: Array, bias: Array) -> Array:
     return y if bias is None else y + bias.reshape(-1, *[1] * (y.ndim - 2))
 
 
-def conv(x, weight, bias=None, stride=1, padding=0, dilation=1, groups=1):
+def conv(
+    x: Array, weight: Array, bias: Array = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
+) -> Array:
     rank, kernel = x.ndim - 2, weight.shape[2:]
     stride, padding, dilation = (_each(value, rank) for value in (stride, padding, dilation))
     x = np.pad(x, [(0, 0), (0, 0), *zip(padding, padding, strict=True)])
@@ -36,15 +54,25 @@ def conv(x, weight, bias=None, stride=1, padding=0, dilation=1, groups=1):
     x = x.reshape(len(x), groups, weight.shape[1], *x.shape[2:])
     filters = weight.reshape(groups, -1, *weight.shape[1:])
     taps = _taps(kernel, counts, stride, dilation)
-    y = sum(np.einsum("ngi...,goi->ngo...", x[picked], filters[(..., *tap)]) for tap, picked in taps)
+    y: Array = sum(np.einsum("ngi...,goi->ngo...", x[picked], filters[(..., *tap)]) for tap, picked in taps)
     return _biased(y.reshape(len(x), len(weight), *counts), bias)
 
 
-def conv_transpose(x, weight, bias=None, stride=1, padding=0, output_padding=0, groups=1, dilation=1):
+def conv_transpose(
+    x: Array,
+    weight: Array,
+    bias: Array = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> Array:
     rank, kernel, counts = x.ndim - 2, weight.shape[2:], x.shape[2:]
     stride, padding, dilation = (_each(value, rank) for value in (stride, padding, dilation))
     sizes = (np.array(counts) - 1) * stride + (np.array(kernel) - 1) * dilation + 1 + output_padding
-    y, filters = np.zeros((len(x), groups, weight.shape[1], *sizes)), weight.reshape(groups, -1, *weight.shape[1:])
+    y: Array = np.zeros((len(x), groups, weight.shape[1], *sizes))
+    filters = weight.reshape(groups, -1, *weight.shape[1:])
     x = x.reshape(len(x), *filters.shape[:2], *counts)
     for tap, picked in _taps(kernel, counts, stride, dilation):
         y[picked] += np.einsum("ngi...,gio->ngo...", x, filters[(..., *tap)])
@@ -52,14 +80,22 @@ def conv_transpose(x, weight, bias=None, stride=1, padding=0, output_padding=0, 
     return _biased(y.reshape(len(x), groups * weight.shape[1], *sizes)[(..., *inside)], bias)
 
 
-def _reduced(x, reduce, windows):
+def _reduced(x: Array, reduce: Function, windows: Any) -> Array:
     """`windows` holds, for each spatial axis, the places of each window."""
     for axis, groups in enumerate(windows, 2):
         x = np.stack([reduce(x.take(places, axis), axis, len(whole)) for places, whole in groups], axis)
     return x
 
 
-def pool(reduce, x, kernel_size, stride=None, padding=0, dilation=1, ceil_mode=False):
+def pool(
+    reduce: Function,
+    x: Array,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+) -> Array:
     rank, windows = x.ndim - 2, []
     geometry = (_each(value, rank) for value in (kernel_size, stride or kernel_size, padding, dilation))
     for n, size, step, pad, gap in zip(x.shape[2:], *geometry, strict=True):
@@ -70,24 +106,24 @@ def pool(reduce, x, kernel_size, stride=None, padding=0, dilation=1, ceil_mode=F
     return _reduced(x, reduce, windows)
 
 
-def max_pool(x, *window, **options):
+def max_pool(x: Array, *window: Any, **options: Any) -> Array:
     return pool(lambda part, axis, count: part.max(axis), x, *window, **options)
 
 
-def avg_pool(x, *window, count_include_pad=True, **options):
-    def mean(part, axis, count):
+def avg_pool(x: Array, *window: Any, count_include_pad: bool = True, **options: Any) -> Array:
+    def mean(part: Array, axis: Any, count: int) -> Array:
         return part.sum(axis) / (count if count_include_pad else part.shape[axis])
 
     return pool(mean, x, *window, **options)
 
 
-def adaptive(reduce, x, output_size):
+def adaptive(reduce: Function, x: Array, output_size: Any) -> Array:
     pairs = zip(x.shape[2:], _each(output_size, x.ndim - 2), strict=True)
     spans = [[np.arange(i * n // count, -(-(i + 1) * n // count)) for i in range(count)] for n, count in pairs]
     return _reduced(x, lambda part, axis, count: reduce(part, axis), [[(a, a) for a in row] for row in spans])
 
 
-def batch_norm(x, mean, var, weight, bias):
+def batch_norm(x: Array, mean: Array, var: Array, weight: Array, bias: Array) -> Array:
     mean, var, weight, bias = (value[:, None, None] for value in (mean, var, weight, bias))
     return (x - mean) / np.sqrt(var + 1e-5) * weight + bias
 
@@ -107,7 +143,7 @@ REFERENCE = SimpleNamespace(
 )
 
 
-def _case(name, function, operands, sizes, tolerance=DIRECT):
+def _case(name: str, function: Function, operands: Sequence[Operand], sizes: Sizes, tolerance: float = DIRECT) -> Case:
     """`function` takes a namespace of layers' functions and one of tensor functions, and then the operands."""
     reference = partial(function, REFERENCE, np)
     return Case(
@@ -122,19 +158,19 @@ def _case(name, function, operands, sizes, tolerance=DIRECT):
     )
 
 
-def _calling(name, **options):
+def _calling(name: str, **options: Any) -> Function:
     return lambda f, xp, *operands: getattr(f, name)(*operands, **options)
 
 
-def _sizes(*values):
+def _sizes(*values: Iterable[int]) -> Sizes:
     return tuple(dict(zip("bhwd", each, strict=False)) for each in values)
 
 
-def _images(channels, rank=2, dtype="float32", values=ordinary):
+def _images(channels: int, rank: int = 2, dtype: str = "float32", values: Draw = ordinary) -> Operand:
     return Operand(("b", channels, *"hwd"[:rank]), dtype, values)
 
 
-def _weight(*shape, dtype="float32", known=True):
+def _weight(*shape: int, dtype: str = "float32", known: bool = True) -> Operand:
     """Scaled so that results stay near 1."""
     bound = (3 / np.prod(shape[1:])) ** 0.5
     return Operand(shape, dtype, between(-bound, bound), weight=known)
@@ -146,7 +182,17 @@ LINES = _sizes((2, 211), (0, 70), (1, 67), (3, 1031))
 VOLUMES = _sizes((2, 5, 7, 6), (0, 3, 3, 3), (1, 3, 3, 3), (1, 4, 3, 19))
 
 
-def _convolution(name, inputs, outputs, kernel, sizes, tolerance=DIRECT, dtype="float32", known=True, **options):
+def _convolution(
+    name: str,
+    inputs: int,
+    outputs: int,
+    kernel: Shape,
+    sizes: Sizes,
+    tolerance: float = DIRECT,
+    dtype: str = "float32",
+    known: bool = True,
+    **options: Any,
+) -> Case:
     rank, groups, transposed = len(kernel), options.get("groups", 1), name.startswith("transposed")
     first, second = (inputs, outputs) if transposed else (outputs, inputs)
     weight = _weight(first, second // groups, *kernel, dtype=dtype, known=known)
@@ -154,26 +200,37 @@ def _convolution(name, inputs, outputs, kernel, sizes, tolerance=DIRECT, dtype="
     return _case(name, _calling(f"conv{'_transpose' * transposed}{rank}d", **options), operands, sizes, tolerance)
 
 
-def residual(f, xp, x, first, second, third):
+def residual(f: Namespace, xp: Namespace, x: Array, first: Array, second: Array, third: Array) -> Array:
     y = f.relu(f.conv2d(x, first, padding=1))
     return f.relu(f.conv2d(f.relu(f.conv2d(y, second, padding=1)), third, padding=1) + y)
 
 
-def branches(f, xp, x, narrow, broad, mix):
+def branches(f: Namespace, xp: Namespace, x: Array, narrow: Array, broad: Array, mix: Array) -> Array:
     parts = [f.conv2d(x, narrow), f.relu(f.conv2d(x, broad, padding=2)), f.max_pool2d(x, 3, 1, 1)]
     return f.conv2d(xp.concat(parts, axis=1), mix, stride=2, padding=1)
 
 
-def normed(f, xp, x, weight, bias, mean, var, scale, shift, groups=1):
+def normed(
+    f: Namespace,
+    xp: Namespace,
+    x: Array,
+    weight: Array,
+    bias: Array,
+    mean: Array,
+    var: Array,
+    scale: Array,
+    shift: Array,
+    groups: int = 1,
+) -> Array:
     return f.relu(f.batch_norm(f.conv2d(x, weight, bias, stride=2, padding=1, groups=groups), mean, var, scale, shift))
 
 
-def pooled(f, xp, x, first, second):
+def pooled(f: Namespace, xp: Namespace, x: Array, first: Array, second: Array) -> Array:
     y = f.max_pool2d(f.relu(f.conv2d(x, first)), 2)
     return f.adaptive_avg_pool2d(f.conv2d(y, second), 1), y
 
 
-def convolutions():
+def convolutions() -> Iterator[Case]:
     case = _convolution
     yield case("direct", 19, 37, (3, 3), ANY_IMAGE, stride=2, padding=1)
     yield case("first layer", 3, 67, (7, 7), ANY_IMAGE, stride=2, padding=3)
@@ -213,11 +270,11 @@ def convolutions():
     yield _case("pooled", pooled, (_images(2), _weight(17, 2, 2, 2), _weight(4, 17, 2, 2)), LARGER)
 
 
-def pools():
-    def largest(name, rank, sizes, dtype="float32", **options):
+def pools() -> Iterator[Case]:
+    def largest(name: str, rank: int, sizes: Sizes, dtype: str = "float32", **options: Any) -> Case:
         return _case(name, _calling(f"max_pool{rank}d", **options), [_images(5, rank, dtype, _rare)], sizes, 0)
 
-    def mean(name, rank, sizes, dtype="float32", **options):
+    def mean(name: str, rank: int, sizes: Sizes, dtype: str = "float32", **options: Any) -> Case:
         return _case(name, _calling(f"avg_pool{rank}d", **options), [_images(5, rank, dtype)], sizes, 8)
 
     yield largest("max", 2, LARGER, kernel_size=2)
@@ -238,6 +295,6 @@ def pools():
         yield _case(f"adaptive max {size}", _calling("adaptive_max_pool2d", output_size=size), operands, ANY_IMAGE, 0)
 
 
-def _rare(rng, shape, dtype):
+def _rare(rng: Generator, shape: tuple[int, ...], dtype: DType) -> Array:
     """A few NaNs and infinities, so that most windows have none."""
     return np.where(rng.random(shape) < 0.1, edges(rng, shape, dtype), ordinary(rng, shape, dtype))

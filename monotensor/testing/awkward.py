@@ -1,20 +1,29 @@
 """The awkward sizes that op cases run at, and the short way to write a case."""
 
+from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 import monotensor as mt
-from tests.operands import Case, Operand
-from tests.references import wide
+from monotensor.testing.operands import Case, Function, Operand, Sizes
+from monotensor.testing.references import wide
 
 
-def at(names, *values):
+def at(names: str, *values: Any) -> Sizes:
     """`at("m n", (1, 2), (3, 4))` is two sets of sizes."""
     return tuple(dict(zip(names.split(), np.atleast_1d(each).tolist(), strict=True)) for each in values)
 
 
-def alike(name, function, operands, sizes=({},), tolerance=0, cancels=False):
+def alike(
+    name: str,
+    function: Function,
+    operands: Sequence[Operand],
+    sizes: Sizes = ({},),
+    tolerance: float = 0,
+    cancels: bool = False,
+) -> Case:
     """A case whose function takes the namespace first, and reads the same in NumPy."""
     reference = wide(partial(function, np)) if tolerance else partial(function, np)
     return Case(name, partial(function, mt), reference, tuple(operands), sizes, tolerance, cancels, function)

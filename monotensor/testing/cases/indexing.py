@@ -1,19 +1,31 @@
 """The op cases of updates, scatters, padding and selection by data."""
 
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import product
+from typing import Any
 
 import numpy as np
 
 import monotensor as mt
-from tests.awkward import CUBES, FILLED_CUBES, FILLED_GRIDS, GRIDS, LENGTHS, LMN, MN, alike, at
-from tests.operands import DTYPES, Case, Operand, between, edges
+from monotensor.testing.awkward import CUBES, FILLED_CUBES, FILLED_GRIDS, GRIDS, LENGTHS, LMN, MN, alike, at
+from monotensor.testing.operands import (
+    DTYPES,
+    Array,
+    Case,
+    Function,
+    Operand,
+    Shape,
+    Sizes,
+    between,
+    edges,
+)
 
-UFUNCS = {"set": None, "add": np.add, "multiply": np.multiply, "min": np.minimum, "max": np.maximum}
+UFUNCS: dict[str, Any] = {"set": None, "add": np.add, "multiply": np.multiply, "min": np.minimum, "max": np.maximum}
 SMALL = at("m n", (7, 19), (0, 5), (5, 0), (1, 1), (17, 16), (3, 65))
 
 
-def updated(x, key, values, how="set"):
+def updated(x: Array, key: Any, values: Any, how: str = "set") -> Array:
     """`x.at[key]`, for tensors and for arrays."""
     if isinstance(x, mt.Tensor):
         return getattr(x.at[key], how)(values)
@@ -25,20 +37,22 @@ def updated(x, key, values, how="set"):
     return result
 
 
-def indices(shape, size=7):
+def indices(shape: Shape, size: int = 7) -> Operand:
     return Operand(shape, "int64", between(-size, size))
 
 
-def whole(shape, dtype="float32", high=4):
+def whole(shape: Shape, dtype: str = "float32", high: int = 4) -> Operand:
     """Small whole numbers, which repeat, and on which float arithmetic is exact."""
     return Operand(shape, dtype, lambda rng, shape, dtype: rng.integers(0, high, shape))
 
 
-def updates():
-    def case(name, function, operands, sizes):
+def updates() -> Iterator[Case]:
+    key: Any
+
+    def case(name: str, function: Function, operands: Sequence[Operand], sizes: Sizes) -> Case:
         return Case(name, function, function, tuple(operands), sizes)
 
-    def doubled(x, key):
+    def doubled(x: Array, key: Any) -> Array:
         return updated(x, key, x[key] * 2), updated(x, key, 3, "add")
 
     for key in (np.s_[...], np.s_[1:, :2], np.s_[:, ::-1, -3:], np.s_[::2, None, 1::3], np.s_[..., 5:1:-2], np.s_[9:]):
@@ -64,11 +78,14 @@ def updates():
     )
 
 
-def scatters():
-    def case(name, function, reference, *operands, sizes=SMALL):
+def scatters() -> Iterator[Case]:
+    function: Function
+    reference: Function
+
+    def case(name: str, function: Function, reference: Function, *operands: Operand, sizes: Sizes = SMALL) -> Case:
         return Case(name, function, reference, operands, sizes)
 
-    def along(x, i):
+    def along(x: Array, i: Array) -> Array:
         return np.arange(len(i))[:, None], i
 
     x, i, v = whole(("m", 7)), indices(("m", "n")), whole(("m", "n"), high=2)
@@ -92,7 +109,7 @@ def scatters():
     yield case("offsets", function, reference, x, Operand((), "int32", between(0, 5)), sizes=at("m", 5, 0, 1, 70))
 
 
-def extensions():
+def extensions() -> Iterator[Case]:
     roomy = at("m n", (7, 67), (4, 4), (17, 16), (5, 4097))
     for mode in ("edge", "reflect", "symmetric", "wrap"):
         yield alike(mode, lambda xp, x, mode=mode: xp.pad(x, ((1, 3), (2, 0)), mode), [MN], roomy)
@@ -122,15 +139,17 @@ def extensions():
     yield Case("chunk", lambda x: tuple(x.chunk(3, 1)), thirds, (MN,), at("m n", (2, 8), (0, 3), (3, 48)))
 
 
-def selections():
-    def filled(found, size, value=0):
+def selections() -> Iterator[Case]:
+    function: Function
+
+    def filled(found: Array, size: int, value: Any = 0) -> Array:
         return np.concatenate([found, np.full((size - len(found), *found.shape[1:]), value, found.dtype)])
 
-    def distinct(x):
+    def distinct(x: Array) -> Array:
         values, first, inverse, counts = np.unique(x, True, True, True)
         return filled(values, 400, 7), filled(first, 400), inverse, filled(counts, 400)
 
-    def case(name, function, reference, *operands, sizes=SMALL):
+    def case(name: str, function: Function, reference: Function, *operands: Operand, sizes: Sizes = SMALL) -> Case:
         return Case(name, function, reference, operands, sizes)
 
     x, counts = whole(("m", "n")), whole(("n",), "int32")

@@ -1,26 +1,49 @@
-"""The one table of op cases, by family. `tests.operands.Case` says what an entry holds."""
+"""The op cases of elementwise functions, views, gathers, reductions, products and attention."""
 
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import product
+from typing import Any
 
 import numpy as np
+from numpy.random import Generator
 
 import monotensor as mt
 from monotensor import nn
-from tests import peers
-from tests import references as ref
-from tests.algebra_cases import contractions, numerics, spectra
-from tests.awkward import CUBES, FILLED_CUBES, FILLED_GRIDS, GRIDS, LENGTHS, LMN, MN, alike, at
-from tests.indexing_cases import extensions, scatters, selections, updates
-from tests.operands import DTYPES, FLOATS, INTEGERS, NUMBERS, Case, Operand, between, edges, ordinary
-from tests.ordering_cases import orderings
-from tests.references import wide
-from tests.sequence_cases import sequences
-from tests.window_cases import convolutions, pools
+from monotensor.tensors.dtypes import DType
+from monotensor.testing import peers
+from monotensor.testing import references as ref
+from monotensor.testing.awkward import CUBES, FILLED_CUBES, FILLED_GRIDS, GRIDS, LENGTHS, LMN, MN, alike, at
+from monotensor.testing.operands import (
+    DTYPES,
+    FLOATS,
+    INTEGERS,
+    NUMBERS,
+    Array,
+    Case,
+    Draw,
+    Function,
+    Namespace,
+    Operand,
+    Shape,
+    Sizes,
+    between,
+    edges,
+    ordinary,
+)
+from monotensor.testing.references import wide
 
 
-def elementwise():
-    def case(name, dtype, count, reference=None, tolerance=0, values=edges, function=None):
+def elementwise() -> Iterator[Case]:
+    def case(
+        name: str,
+        dtype: str,
+        count: int,
+        reference: Function | None = None,
+        tolerance: float = 0,
+        values: Draw = edges,
+        function: Function | None = None,
+    ) -> Case:
         inside = between(1, 8) if dtype in INTEGERS or name == "acosh" else between(0.1, 0.9)  # of every domain
         operands = (Operand(("n",), dtype, values, typical=None if dtype == "bool" else inside),) * count
         peer = peers.named(name) if function is None else peers.functional(name)
@@ -57,7 +80,7 @@ def elementwise():
         yield case("softplus", dtype, 1, wide(lambda x: np.logaddexp(x, 0)), 6, between(-20, 20), nn.softplus)
 
 
-def casts():
+def casts() -> Iterator[Case]:
     for source, dtype in product(DTYPES, DTYPES):
         x, kinds = (Operand(("n",), source, edges, typical=between(0, 100)),), f"{source} {dtype}"
         function, reference = partial(mt.astype, dtype=dtype), partial(ref.astype, dtype=dtype)
@@ -68,7 +91,7 @@ def casts():
             yield Case(f"bitcast {kinds}", partial(mt.bitcast, dtype=dtype), view, x, LENGTHS, peer=peer)
 
 
-def views():
+def views() -> Iterator[Case]:
     for dtype in DTYPES:
         x, scalar = Operand(("m", "n"), dtype), Operand((), dtype)
         yield alike(f"transpose {dtype}", lambda xp, x: x.T, [x], GRIDS)
@@ -100,8 +123,8 @@ def views():
     yield alike("transposed operands", lambda xp, c, a, b: xp.where(c.T, a.T, b), mixed, GRIDS)
 
 
-def gathers():
-    def indices(shape, dtype="int64", size=7):
+def gathers() -> Iterator[Case]:
+    def indices(shape: Shape, dtype: str = "int64", size: int = 7) -> Operand:
         return Operand(shape, dtype, between(0 if dtype[0] == "u" else -size, size))
 
     for dtype, index in zip(DTYPES, INTEGERS * 2, strict=False):
@@ -127,9 +150,14 @@ def gathers():
     yield alike("at argmax", lambda xp, x: xp.take_along_axis(x, x.argmax(1)[:, None], 1), [MN], FILLED_GRIDS)
 
 
-def reductions():
-    def method(name, axis, x, sizes, reference=None, tolerance=0):
-        def function(x):
+def reductions() -> Iterator[Case]:
+    axis: Any
+    function: Function
+
+    def method(
+        name: str, axis: Any, x: Operand, sizes: Sizes, reference: Function | None = None, tolerance: float = 0
+    ) -> Case:
+        def function(x: Array) -> Array:
             return getattr(x, name)(axis)
 
         reference = function if reference is None else partial(reference, axis=axis)
@@ -137,8 +165,11 @@ def reductions():
         label, peer = f"{name} {x.dtype}{x.shape} {axis}", peers.reduction(name, axis)
         return Case(label, function, reference, (x,), sizes, tolerance, tolerance > 0, peer)
 
-    def rare(rng, shape, dtype):
+    def rare(rng: Generator, shape: tuple[int, ...], dtype: DType) -> Array:
         return np.where(rng.random(shape) < 0.05, edges(rng, shape, dtype), ordinary(rng, shape, dtype))
+
+    def sometimes(rng: Generator, shape: tuple[int, ...], dtype: DType, odds: float) -> Array:
+        return rng.random(shape) < odds
 
     for dtype, axis in product(DTYPES, (0, 1)):
         x, floats = Operand(("m", "n"), dtype), dtype in FLOATS
@@ -152,7 +183,7 @@ def reductions():
         yield method("mean", axis, x, GRIDS, ref.mean, 8)
         yield method("var", axis, x, GRIDS, ref.var, 32)
     for (name, odds), axis in product((("any", 0.1), ("all", 0.9)), (0, 1, None)):
-        x = Operand(("m", "n"), "bool", lambda rng, shape, dtype, odds=odds: rng.random(shape) < odds)
+        x = Operand(("m", "n"), "bool", partial(sometimes, odds=odds))
         yield method(name, axis, x, GRIDS)
     for axis in (None, (), 1, (0, 1), (0, 2), (1, 2)):
         yield method("sum", axis, LMN, CUBES, None, 24)
@@ -169,7 +200,9 @@ def reductions():
         yield alike(name, function, [LMN], CUBES, 24, True)
 
 
-def norms():
+def norms() -> Iterator[Case]:
+    function: Function
+    reference: Function
     for name, dtype, axis in product(("softmax", "log_softmax"), FLOATS, (0, 1)):
         function, reference = (partial(getattr(home, name), axis=axis) for home in (mt, ref))
         x, peer = (Operand(("m", "n"), dtype),), peers.named(name, dim=axis)
@@ -186,8 +219,17 @@ def norms():
     yield Case("layer_norm of two axes", function, wide(reference), (LMN,), CUBES, 16, True, peer)
 
 
-def products():
-    def case(name, left, right, sizes, function=lambda xp, a, b: a @ b, dtype="float32", weight=False, more=()):
+def products() -> Iterator[Case]:
+    def case(
+        name: str,
+        left: Shape,
+        right: Shape,
+        sizes: Sizes,
+        function: Function = lambda xp, a, b: a @ b,
+        dtype: str = "float32",
+        weight: bool = False,
+        more: Sequence[Operand] = (),
+    ) -> Case:
         operands = [Operand(left, dtype), Operand(right, dtype, weight=weight), *more]
         label = f"{name} {dtype} {'weight' if weight else 'input'}"
         return alike(label, function, operands, sizes, 32 * (dtype in FLOATS), True)
@@ -236,21 +278,30 @@ def products():
         yield case(name, ("m", 19), (19, 72), some, function, weight=True, more=more)
 
 
-def attentions():
-    def case(name, sizes, q=("b", 2, "q", 16), k=("b", 2, "k", 16), v=None, dtype="float32", extra=None, **options):
+def attentions() -> Iterator[Case]:
+    def case(
+        name: str,
+        sizes: Sizes,
+        q: Shape = ("b", 2, "q", 16),
+        k: Shape = ("b", 2, "k", 16),
+        v: Shape | None = None,
+        dtype: str = "float32",
+        extra: dict[str, Operand] | None = None,
+        **options: Any,
+    ) -> Case:
         extra = extra or {}
 
-        def call(function):
+        def call(function: Function) -> Function:
             return lambda q, k, v, *rest: function(q, k, v, **dict(zip(extra, rest, strict=True)), **options)
 
         operands = (*[Operand(shape, dtype) for shape in (q, k, v or k)], *extra.values())
         peer = None if "kv_length" in extra | options else peers.attention(**options)
         return Case(name, call(mt.attention), wide(call(ref.attention)), operands, sizes, 32, True, peer)
 
-    def holes(rng, shape, dtype):
+    def holes(rng: Generator, shape: tuple[int, ...], dtype: DType) -> Array:
         return np.where(rng.random(shape) < 0.3, -np.inf, rng.standard_normal(shape))
 
-    def late(rng, shape, dtype):
+    def late(rng: Generator, shape: tuple[int, ...], dtype: DType) -> Array:
         """Rows that see nothing, or nothing in the first block of keys."""
         return np.arange(shape[-1]) >= rng.integers(0, 2 * shape[-1] + 1, (*shape[:-1], 1))
 
@@ -277,7 +328,7 @@ def attentions():
     yield case("shared queries", sizes, q=("q", 16))
     yield case("one query", sizes, q=("b", 2, 1, 16), extra={"mask": Operand(("k",), "bool")}, causal=True)
 
-    def heads(attention, x, w):
+    def heads(attention: Function, x: Array, w: Array) -> Array:
         b, n, _ = x.shape
         q, k, v = ((x @ w[i] / 5).reshape(b, n, 3, 8).swapaxes(1, 2) for i in range(3))
         return attention(q, k, v, causal=True).swapaxes(1, 2).reshape(b, n, 24) + x
@@ -286,24 +337,25 @@ def attentions():
     yield Case("heads", partial(heads, mt.attention), wide(partial(heads, ref.attention)), operands, sizes, 32, True)
 
 
-def mixtures():
+def mixtures() -> Iterator[Case]:
     """Kernels whose values differ in width, graphs that outgrow one kernel, and sizes that are tied together."""
+    function: Function
 
-    def case(name, function, operands, sizes, tolerance=0):
+    def case(name: str, function: Function, operands: Sequence[Operand], sizes: Sizes, tolerance: float = 0) -> Case:
         reference = partial(function, np)
         return Case(name, partial(function, mt), reference, tuple(operands), sizes, tolerance, tolerance > 0, function)
 
-    def whole(shape, dtype, weight=False):
+    def whole(shape: Shape, dtype: str, weight: bool = False) -> Operand:
         """Small whole numbers, on which float arithmetic is exact."""
         return Operand(shape, dtype, lambda rng, shape, dtype: rng.integers(0, 4, shape), weight)
 
-    def long_chain(xp, x):
+    def long_chain(xp: Namespace, x: Array) -> Array:
         total = x
         for step in range(150):
             total = xp.maximum(total * 3, x) + step
         return total
 
-    def shuffled(xp, x):
+    def shuffled(xp: Namespace, x: Array) -> Array:
         for _ in range(9):
             x = x.T.reshape(x.shape)[:, ::-1]
         return x.sum(1, keepdims=True) + x
@@ -321,10 +373,10 @@ def mixtures():
         yield case(f"product {a} {b}", lambda xp, x, w, y, b=b: (x @ w).astype(b) * y, operands, rows)
     for dtype in ("int8", "float64"):
         # With equal scores and one key, attention repeats its values.
-        operands = (whole(("m", 4), "float32"), whole((1, 4), "float32"), whole((1, 37), "float32"))
+        operands = [whole(("m", 4), "float32"), whole((1, 4), "float32"), whole((1, 37), "float32")]
         function = lambda q, k, v, dtype=dtype: mt.attention(q, k, v).astype(dtype) + 1  # noqa: E731
         reference = lambda q, k, v, dtype=dtype: v.repeat(len(q), 0).astype(dtype) + 1  # noqa: E731
-        yield Case(f"attention to {dtype}", function, reference, operands, rows)
+        yield Case(f"attention to {dtype}", function, reference, tuple(operands), rows)
     yield case("long chain", long_chain, [Operand(("n",), "int32")], LENGTHS)
     yield case("shuffled", shuffled, [Operand(("l", "m", "n"), "int64")], CUBES)
     yield case("many parts", lambda xp, x: xp.concat([x + n for n in range(12)], axis=1), [MN], GRIDS)
@@ -338,27 +390,3 @@ def mixtures():
     yield case("odd and even", lambda xp, x, y: x[::2] * x[1::2] - y, [Operand(("m",)), Operand(("n",))], even)
     operands = [Operand(("m", "n")), Operand(("l",))]
     yield case("flat", lambda xp, x, y: y.reshape(x.shape) + x, operands, at("l m n", (15, 3, 5), (0, 0, 2), (1, 1, 1)))
-
-
-FAMILIES = {
-    family.__name__: tuple(family())
-    for family in (
-        elementwise,
-        casts,
-        views,
-        gathers,
-        reductions,
-        norms,
-        products,
-        attentions,
-        mixtures,
-        orderings,
-        convolutions,
-        pools,
-        sequences,
-    )
-}
-FAMILIES |= {
-    family.__name__: tuple(family())
-    for family in (updates, scatters, extensions, selections, contractions, numerics, spectra)
-}

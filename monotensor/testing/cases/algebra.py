@@ -1,13 +1,24 @@
 """The op cases of composed arithmetic: `einsum` and its relatives, statistics and Fourier transforms."""
 
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 
 import monotensor as mt
-from tests.awkward import CUBES, FILLED_CUBES, LENGTHS, LMN, alike, at
-from tests.operands import FLOATS, Case, Operand, between, edges
-from tests.references import wide
+from monotensor.testing.awkward import CUBES, FILLED_CUBES, LENGTHS, LMN, alike, at
+from monotensor.testing.operands import (
+    FLOATS,
+    Array,
+    Case,
+    Function,
+    Namespace,
+    Operand,
+    Sizes,
+    between,
+    edges,
+)
+from monotensor.testing.references import wide
 
 EQUATIONS = """
     lm,mn  lm,nm->nl  lmn,ln->lm  lmn,lmn->l  lmn->nl  m,n  mm  lmm->ml  mnm,n->m  lm,mn,nl->  lm,n,mn,l->ml  lm,ln->
@@ -15,7 +26,7 @@ EQUATIONS = """
 """
 
 
-def contractions():
+def contractions() -> Iterator[Case]:
     for equation in EQUATIONS.split():
         operands = [
             Operand(tuple({"a": 2, "b": 5}.get(x, x) for x in term)) for term in equation.split("->")[0].split(",")
@@ -38,7 +49,9 @@ def contractions():
     yield alike("cross", function, operands, at("m", 19, 0, 1), 8, True)
 
 
-def numerics():
+def numerics() -> Iterator[Case]:
+    function: Function
+    reference: Function
     for dtype in FLOATS:
         x = Operand(("n",), dtype, edges)
         yield alike(
@@ -67,23 +80,24 @@ def numerics():
         yield Case(f"norm {order}", function, wide(reference), (LMN,), FILLED_CUBES, 16)
 
 
-def spectra():
-    def pair(x):
+def spectra() -> Iterator[Case]:
+    def pair(x: Array) -> Array:
         return x.real, x.imag
 
-    def joined(xp, a, b):
+    def joined(xp: Namespace, a: Array, b: Array) -> Array:
         return a + 1j * b if xp is np else xp.complex(a, b)
 
-    def real_cases(n, dtype, rows):
+    def real_cases(n: int, dtype: str, rows: Sizes) -> Iterator[Case]:
         x, half = Operand(("m", n), dtype), Operand(("m", n // 2 + 1), dtype)
-        peer = lambda xp, x: xp.fft.rfft(x)  # noqa: E731
+        peer: Function = lambda xp, x: xp.fft.rfft(x)  # noqa: E731
         yield Case(f"rfft {n}", mt.fft.rfft, wide(lambda x: pair(peer(np, x))), (x,), rows, 32, True, peer)
         inverse = lambda xp, *x: xp.fft.irfft(joined(xp, *x), n)  # noqa: E731
         function = lambda *x: mt.fft.irfft(x, n)  # noqa: E731
         yield Case(f"irfft {n}", function, wide(partial(inverse, np)), (half, half), rows, 32, True, inverse)
 
-    def complex_case(name, n, dtype, rows):
-        x, peer = Operand(("m", n), dtype), lambda xp, *x: getattr(xp.fft, name)(joined(xp, *x))
+    def complex_case(name: str, n: int, dtype: str, rows: Sizes) -> Case:
+        x = Operand(("m", n), dtype)
+        peer: Function = lambda xp, *x: getattr(xp.fft, name)(joined(xp, *x))  # noqa: E731
         function, reference = lambda *x: getattr(mt.fft, name)(x), lambda *x: pair(peer(np, *x))
         return Case(f"{name} {n}", function, wide(reference), (x, x), rows, 32, True, peer)
 
@@ -96,7 +110,7 @@ def spectra():
         yield complex_case(name, n, dtype, at("m", 3, 0, 1))
     yield complex_case("ifft", 101, "float32", at("m", 3))
 
-    def padded(fft, apart, x, spectrum):
+    def padded(fft: Namespace, apart: Function, x: Array, spectrum: Array) -> Array:
         real = [fft.rfft(x[..., :given], 96) for given in (1, 2, 37)]
         return *[part for each in (*real, fft.fft(x, 96)) for part in apart(each)], fft.irfft(spectrum, 96)
 

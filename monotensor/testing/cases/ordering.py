@@ -1,52 +1,69 @@
 """The op cases of whole rows: cumulative operations, sorting and `top_k`."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import product
+from typing import Any
 
 import numpy as np
+from numpy.random import Generator
 
 from monotensor.tensors import dispatch
 from monotensor.tensors.backend import Backend
-from tests import peers
-from tests.operands import FLOATS, Case, Operand, between, edges, ordinary
-from tests.references import wide
+from monotensor.tensors.dtypes import DType
+from monotensor.tensors.symbolic import Size
+from monotensor.testing import peers
+from monotensor.testing.operands import (
+    FLOATS,
+    Array,
+    Case,
+    Draw,
+    Function,
+    Namespace,
+    Operand,
+    Sizes,
+    between,
+    edges,
+    ordinary,
+)
+from monotensor.testing.references import wide
 
 UFUNCS = {"add": np.add, "multiply": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
-_DTYPES = (*FLOATS, "int32", "uint8", "bool")  # `tests/codegen/test_ordering.py` has the others
+_DTYPES = (*FLOATS, "int32", "uint8", "bool")
 _DRIFT = 512  # of a sum that is taken term by term, as NumPy's is
 
 
-def cumulative(x, axis, combine):
+def cumulative(x: Array, axis: Any, combine: str) -> Array:
     return dispatch.run(Backend.cumulative, x, axis=axis, combine=combine)
 
 
-def sort(x):
+def sort(x: Array) -> Array:
     return dispatch.run(Backend.sort, x)
 
 
-def argsort(x, descending=False):
+def argsort(x: Array, descending: bool = False) -> Array:
     return dispatch.run(Backend.argsort, x, descending=descending)
 
 
-def top_k(x, k, largest=True):
+def top_k(x: Array, k: Size, largest: bool = True) -> Array:
     return dispatch.run(Backend.top_k, x, k=k, largest=largest)
 
 
-def accumulated(x, axis, combine):
+def accumulated(x: Array, axis: Any, combine: str) -> Array:
     return UFUNCS[combine].accumulate(x, axis, x.dtype)
 
 
-def order(x, descending=False, k=None):
+def order(x: Array, descending: bool = False, k: int | None = None) -> Array:
     """Stable in both directions. Elements are replaced by their ranks, among which every NaN is one."""
     ranks = np.unique(x, return_inverse=True)[1].reshape(x.shape)
     return np.argsort(-ranks if descending else ranks, kind="stable")[..., :k]
 
 
-def plain_scan(axis, combine):
+def plain_scan(axis: Any, combine: str) -> Function:
     name = {"add": "cumsum", "multiply": "cumprod", "maximum": "cummax", "minimum": "cummin"}[combine]
 
-    def torch(xp, x):
+    def torch(xp: Namespace, x: Array) -> Array:
         return (
             getattr(xp, name)(x, axis, dtype=x.dtype)
             if name in ("cumsum", "cumprod")
@@ -56,17 +73,17 @@ def plain_scan(axis, combine):
     return peers.either(partial(accumulated, axis=axis, combine=combine), torch)
 
 
-def plain_argsort(descending):
-    def numpy(x):
+def plain_argsort(descending: bool) -> Function:
+    def numpy(x: Array) -> Array:
         return np.argsort(_reversed(x) if descending else x, kind="stable")
 
     return peers.either(numpy, lambda xp, x: xp.argsort(x, descending=descending, stable=True))
 
 
-def plain_top_k(k, largest=True):
+def plain_top_k(k: int, largest: bool = True) -> Function:
     """Neither library says which of equal elements it takes, so these agree with us only where there are no ties."""
 
-    def numpy(x):
+    def numpy(x: Array) -> Array:
         x = _reversed(x) if largest else x
         best = np.argpartition(x, k - 1)[..., :k]
         return np.take_along_axis(best, np.argsort(np.take_along_axis(x, best, -1)), -1)
@@ -74,26 +91,26 @@ def plain_top_k(k, largest=True):
     return peers.either(numpy, lambda xp, x: xp.topk(x, k, largest=largest)[1])
 
 
-def _reversed(x):
+def _reversed(x: Array) -> Array:
     return -x if x.dtype.kind == "f" else ~x
 
 
-def distinct(rng, shape, dtype):
+def distinct(rng: Generator, shape: tuple[int, ...], dtype: DType) -> Array:
     """Rows without ties, where the dtype has enough values."""
     return rng.permuted(np.broadcast_to(np.arange(shape[-1]), shape), axis=-1).astype(dtype)
 
 
-def rare(rng, shape, dtype):
+def rare(rng: Generator, shape: tuple[int, ...], dtype: DType) -> Array:
     """About one edge value in a row."""
     return np.where(rng.random(shape) * max(shape) < 1, edges(rng, shape, dtype), ordinary(rng, shape, dtype))
 
 
-def odd(rng, shape, dtype):
+def odd(rng: Generator, shape: tuple[int, ...], dtype: DType) -> Array:
     """Integers whose product never wraps to 0."""
     return ordinary(rng, shape, dtype) | dtype.type(1)
 
 
-def patterns(rng, shape, dtype):
+def patterns(rng: Generator, shape: tuple[int, ...], dtype: DType) -> Array:
     """Rows that in turn ascend, descend, are constant, rise and fall, and have three values."""
     rising = np.sort(ordinary(rng, shape, dtype))
     peaked = np.concatenate([rising[:, ::2], rising[:, 1::2][:, ::-1]], axis=1)
@@ -101,7 +118,7 @@ def patterns(rng, shape, dtype):
     return np.choose(np.arange(shape[0])[:, None] % len(kinds), kinds)
 
 
-def _grids(*shapes):
+def _grids(*shapes: tuple[int, int]) -> Sizes:
     return tuple({"m": m, "n": n} for m, n in shapes)
 
 
@@ -111,18 +128,19 @@ WIDE_ROWS = _grids((5, 1031), (0, 40), (300, 40), (3, 65), (3, 129), (2, 65537))
 SCANS = _grids((37, 531), (0, 5), (5, 0), (1, 1), (3, 16), (900, 3), (2, 65537), (70001, 2), (3, 2100))
 
 
-def _scans():
-    def case(combine, dtype, axis, values=ordinary, tolerance=0, sizes=SCANS):
+def _scans() -> Iterator[Case]:
+    def case(
+        combine: str, dtype: str, axis: int, values: Draw = ordinary, tolerance: float = 0, sizes: Sizes = SCANS
+    ) -> Case:
         function, reference = (partial(f, axis=axis, combine=combine) for f in (cumulative, accumulated))
         name, x = (
             f"cumulative {combine} {dtype} {axis}",
             Operand(("m", "n"), dtype, values, typical=ordinary if values is rare else None),
         )
-        reference = wide(reference) if tolerance else reference
         return Case(
             name,
             function,
-            reference,
+            wide(reference) if tolerance else reference,
             (x,),
             sizes,
             tolerance,
@@ -142,14 +160,14 @@ def _scans():
     cubes = tuple(dict(zip("lmn", shape, strict=True)) for shape in [(3, 5, 19), (2, 0, 3), (1, 1, 1), (40, 33, 2)])
     for axis in range(3):
 
-        def fused(scan, x, axis=axis):
+        def fused(scan: Function, x: Array, axis: Any = axis) -> Array:
             return scan(x[::-1] * 3, axis, "add") + 1, scan(x.T, axis, "maximum")
 
         x = Operand(("l", "m", "n"), "int32")
         yield Case(f"cumulative of views {axis}", partial(fused, cumulative), partial(fused, accumulated), (x,), cubes)
 
 
-def _sorts():
+def _sorts() -> Iterator[Case]:
     inputs = [(dtype, edges) for dtype in _DTYPES[:-1]] + [("float32", patterns)]
     for number, (dtype, values) in enumerate(inputs):
         x, label = (Operand(("m", "n"), dtype, values),), f"{dtype} {values.__name__}"
@@ -175,8 +193,10 @@ def _sorts():
     yield Case("argsort of a view", lambda x: argsort(x[:, ::-2]), lambda x: order(x[:, ::-2]), x, ROWS[:5])
 
 
-def _whole_vectors():
+def _whole_vectors() -> Iterator[Case]:
     """One row, which the benchmark makes a million long."""
+    function: Function
+    reference: Function
     x, sizes = (Operand(("n",)),), ({"n": 70001}, {"n": 20})
     function, reference = (partial(f, axis=0, combine="add") for f in (cumulative, accumulated))
     yield Case("cumulative of a vector", function, wide(reference), x, sizes, _DRIFT, True, plain_scan(0, "add"))
@@ -189,7 +209,7 @@ def _whole_vectors():
     yield Case("top_k of a fiftieth", function, reference, (replace(x[0], typical=distinct),), sizes, peer=peer)
 
 
-def orderings():
+def orderings() -> Iterator[Case]:
     yield from _scans()
     yield from _sorts()
     yield from _whole_vectors()
