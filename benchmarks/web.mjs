@@ -43,19 +43,19 @@ async function secondsPerCall(repeat, seconds) {
   }
 }
 
-/** For each contender, the seconds from loading to its first result, and of a call in each round. */
+/** For each contender, the seconds of a call in each round. */
 export async function race(row, shape, rounds) {
   const [input, expected] = [await read(`${row}/input`), await read(`${row}/expected`)].map((x) => new Float32Array(x));
   const tolerance = 1e-4 * expected.reduce((largest, x) => Math.max(largest, Math.abs(x)), 0);
   const found = {}, turns = [];
   for (const [name, prepare] of Object.entries(contenders)) {
-    const start = now(), repeat = await prepare(row, input, shape), got = await repeat(1);
-    found[name] = { start: now() - start, times: [] };
+    const repeat = await prepare(row, input, shape), got = await repeat(1);
+    found[name] = [];
     if (got.length !== expected.length || !got.every((x, i) => Math.abs(x - expected[i]) <= tolerance)) {
       throw new Error(`${name} gave a wrong result for ${row}`);
     }
     await secondsPerCall(repeat, WARM_UP);
-    turns.push(async () => found[name].times.push(await secondsPerCall(repeat, TURN)));
+    turns.push(async () => found[name].push(await secondsPerCall(repeat, TURN)));
   }
   for (let round = 0; round < rounds; round++) for (const turn of turns.reverse()) await turn();
   return found;

@@ -74,14 +74,13 @@ ENGINES = {"node": in_node, "chromium": in_chromium}
 
 
 def report(engine: str, rows: Rows, results: Any) -> None:
-    tables.heading(engine, "Ours, µs", "Peer, µs", "Ratio", "Target", "Our start, ms", "Peer's, ms")
+    tables.heading(engine, "Ours, µs", "Peer, µs", "Ratio", "Target")
     ratios = []
     for (name, _), result in zip(rows, results, strict=True):
-        ours, peer = (Timing.of(result[who]["times"]) for who in ("ours", "peer"))
+        ours, peer = (Timing.of(result[who]) for who in ("ours", "peer"))
         ratios.append(ratio := peer.median / ours.median)
-        starts = [tables.number(1e3 * result[who]["start"]) for who in ("ours", "peer")]
         verdict = tables.verdict(f"{TARGET}×", ratio >= TARGET)
-        tables.row(WORKLOADS[name].title, *map(tables.microseconds, (ours, peer)), f"{ratio:.2f}×", verdict, *starts)
+        tables.row(WORKLOADS[name].title, *map(tables.microseconds, (ours, peer)), f"{ratio:.2f}×", verdict)
     print(f"\nGeometric mean: {geometric_mean(ratios):.2f}×")
 
 
@@ -92,7 +91,7 @@ def main() -> None:
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES), help="default: both")
     parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
-    print(f"The peer is {PEER}. A start is from loading to the first result; the peer's first includes its runtime.")
+    print(f"The peer is {PEER}.")
     with TemporaryDirectory() as folder:
         rows = prepare(options.only, Path(folder))
         for name in options.engines:

@@ -76,30 +76,31 @@ def _calls(functions: Mapping[str, str], words: int) -> str:
     return _CALLS.format(prototypes="\n".join(prototypes), cases="\n".join(cases), words=words, largest=_LARGEST_IMAGE)
 
 
-class Emulated:
-    """An artifact in another process, with the calls and the state of a `Session`."""
+class Emulator:
+    """An artifact's C functions, in another process."""
 
     def __init__(self, package: Path, target: Target) -> None:
-        self._manifest = manifest = read_manifest(package / MANIFEST)
-        self._name, self._functions = manifest["name"], {f"{manifest['name']}_reset": "p"}  # numbers and pointers
+        self.manifest = manifest = read_manifest(package / MANIFEST)
+        self._name = manifest["name"]
+        # The arguments of each function: a number or a pointer.
+        self._functions = {f"{self._name}_state_bytes": "", f"{self._name}_reset": "p"}
         for entry in manifest["entries"]:
             stem, sizes, outputs = entry_stem(self._name, entry["name"]), "n" * len(entry["sizes"]), entry["outputs"]
             self._functions[f"{stem}_workspace_bytes"] = sizes
             self._functions[f"{stem}_output_shapes"] = sizes + "p" * len(outputs)
             self._functions[f"{stem}_run"] = "pp" + sizes + "p" * len([*entry["inputs"], *outputs])
         self._words = 2 + max(map(len, self._functions.values()))
-        self._state = np.zeros(manifest["state_bytes"], np.uint8)
         with TemporaryDirectory(prefix="monotensor-") as scratch:
             command, pipe = self._command(package.absolute(), target, Path(scratch)), subprocess.PIPE
             self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, cwd=scratch)
             self.close = weakref.finalize(self, _stop, self._process)
-            self.reset()
+            self.call(f"{self._name}_state_bytes")  # so that it has started before its folder goes
 
     def _command(self, package: Path, target: Target, scratch: Path) -> list[str]:
         if (program := shutil.which(emulator_for(target) or "")) is None:
             raise BackendError(f"{emulator_for(target) or 'an emulator'} is needed to run code for {target.name}")
         if target.system == "wasm":
-            given = (str(package / self._manifest["library"]), json.dumps(self._functions), str(self._words))
+            given = (str(package / self.manifest["library"]), json.dumps(self._functions), str(self._words))
             return [program, str(Path(__file__).with_name("server.mjs")), *given]
         (scratch / "server.c").write_text(
             _calls(self._functions, self._words) + Path(__file__).with_name("server.c").read_text()
@@ -144,6 +145,15 @@ class Emulated:
         """End the process from another thread, and with it the call that is under way."""
         self._process.kill()
 
+
+class EmulatedSession:
+    """The calls and the state of a `Session`."""
+
+    def __init__(self, emulator: Emulator) -> None:
+        self._call, self._manifest, self._name = emulator.call, emulator.manifest, emulator.manifest["name"]
+        self._state = np.zeros(self._manifest["state_bytes"], np.uint8)
+        self._call(f"{self._name}_reset", self._state)
+
     def __getattr__(self, name: str) -> Callable[..., Any]:
         for signature in self._manifest["entries"]:
             if signature["name"] == name:
@@ -157,18 +167,15 @@ class Emulated:
             array.flags.writeable = False
         sizes = list(map(bind_sizes(signature, inputs).__getitem__, signature["sizes"]))
         shapes = [np.zeros(len(info["shape"]), np.int64) for info in signature["outputs"]]
-        if code := self.call(f"{stem}_output_shapes", *sizes, *shapes):
+        if code := self._call(f"{stem}_output_shapes", *sizes, *shapes):
             raise ShapeError(f"{signature['name']} refuses the sizes {sizes} with status {code}")
         outputs = [np.zeros(shape, info["dtype"]) for shape, info in zip(shapes, signature["outputs"], strict=True)]
-        workspace = np.full(self.call(f"{stem}_workspace_bytes", *sizes), 0xFF, np.uint8)
-        code = self.call(f"{stem}_run", self._state, workspace, *sizes, *inputs, *outputs)
+        workspace = np.full(self._call(f"{stem}_workspace_bytes", *sizes), 0xFF, np.uint8)
+        code = self._call(f"{stem}_run", self._state, workspace, *sizes, *inputs, *outputs)
         if code != status.OK:
             error = BoundsError if code == status.INDEX_OUT_OF_RANGE else BackendError
             raise error(f"{signature['name']} failed with status {code}")
         return put_together(signature["returns"], iter(outputs))
-
-    def reset(self) -> None:
-        self.call(f"{self._name}_reset", self._state)
 
     def get_state(self) -> dict[str, Array]:
         return {name: view.copy() for name, view in state_views(self._manifest, self._state).items()}

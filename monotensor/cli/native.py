@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from monotensor.artifacts.deployment import Deployment, default_target
-from monotensor.artifacts.emulation import Emulated, emulator_for
+from monotensor.artifacts.emulation import EmulatedSession, Emulator, emulator_for
 from monotensor.artifacts.ledger import ledger_lines
 from monotensor.artifacts.package import build_package
 from monotensor.cli.oracle import check_sessions
@@ -56,19 +56,19 @@ def _check_emulated(package: Path, deployment: Deployment, source: Source, backe
         return f"NOT CHECKED: code for {deployment.target} needs {emulator} to run here, which is not installed"
     report.stage(f"Checking under {emulator}")
     try:
-        session = Emulated(package, target)
+        process = Emulator(package, target)
     except BackendError as error:
         return f"NOT CHECKED: {emulator} cannot start it: {error.message}"
     late = threading.Event()
 
     def give_up() -> None:
         late.set()
-        session.interrupt()
+        process.interrupt()
 
     timer = threading.Timer(_PATIENCE, give_up)
     timer.start()
     try:
-        worst = check_sessions({target.name: session}, source, backend)
+        worst = check_sessions({target.name: EmulatedSession(process)}, source, backend)
     except MemoryError as error:
         return f"NOT CHECKED: {error}"
     except BackendError:
@@ -77,5 +77,5 @@ def _check_emulated(package: Path, deployment: Deployment, source: Source, backe
         return f"NOT CHECKED: {emulator} had not finished after {_PATIENCE} s"
     finally:
         timer.cancel()
-        session.close()
+        process.close()
     return f"checked {target.name} under {emulator}: largest relative error {worst:.1e}"

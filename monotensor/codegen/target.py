@@ -91,6 +91,7 @@ ARMV7 = Target(
     "generic",
     "+vfp3,+neon",
     needs=("neon",),
+    tile_rows=4,  # with 6, LLVM spills sums at every step
     has_rounding=False,
     index_bits=32,
 )

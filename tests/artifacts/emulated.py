@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 
 import monotensor as mt
 from monotensor.artifacts.deployment import Deployment
-from monotensor.artifacts.emulation import Emulated, emulator_for
+from monotensor.artifacts.emulation import EmulatedSession, Emulator, emulator_for
 from monotensor.artifacts.package import build_package
 from monotensor.codegen.passes import optimise
 from monotensor.codegen.plan import plan_program
@@ -50,11 +50,11 @@ class EmulatedPath:
         words = (self.deployment.target, self.deployment.cpu, self.deployment.features)
         return "-".join([*filter(None, words), "symbolic" if self.symbolic else "static"])
 
-    def session(self, function, *specs):
+    def emulator(self, function, *specs):
         target = self.deployment.variants[0]
         need_programs(emulator_for(target))
         with TemporaryDirectory() as folder:
-            return Emulated(built(folder, "model", self.deployment, function, *specs), target)
+            return Emulator(built(folder, "model", self.deployment, function, *specs), target)
 
     def prepare(self, function, *specs):
-        return self.session(function, *specs).run
+        return EmulatedSession(self.emulator(function, *specs)).run

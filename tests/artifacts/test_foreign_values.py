@@ -5,6 +5,7 @@ import pytest
 
 import monotensor as mt
 from monotensor.artifacts.deployment import Deployment
+from monotensor.artifacts.emulation import EmulatedSession
 from monotensor.runtime import status
 from tests import test_values as values
 from tests.artifacts.emulated import FOREIGN, EmulatedPath
@@ -59,7 +60,7 @@ def test_maths_functions(target, dtype):
         "binary": (maths.every_binary, spec, spec),
         "whole": (_rounded, spec),
     }
-    session = EmulatedPath(deployment).session(entries)
+    session = EmulatedSession(EmulatedPath(deployment).emulator(entries))
     keeps = not deployment.variants[0].flushes or (target, dtype) == ("cortex-m4", "float64")
     for arity, function in ((1, session.unary), (2, session.binary)):
         operands = maths.arguments(dtype, arity, 300)
@@ -90,12 +91,13 @@ def test_sizes_on_a_32_bit_target():
         "outer": (lambda x: (x[:, None] * x).sum(), mt.Spec(("n",))),
         "rows": (lambda x: x @ mt.tensor(np.float32([[2, 3]])), mt.Spec(("n", 1))),
     }
-    session, n = EmulatedPath(Deployment("wasm32")).session(entries), 100_000
+    emulator = EmulatedPath(Deployment("wasm32")).emulator(entries)
+    session, n = EmulatedSession(emulator), 100_000
     cube, quotient, first, counted = session.arithmetic(np.ones(n, "int8"))
     assert (cube, quotient, first.tolist(), counted.tolist()) == (n**3, n * n * 1000 // 7, [1], [0, 1, 2, 3])
-    assert session.call("model_outer_output_shapes", 2**15, np.zeros(0)) == status.TOO_LARGE
+    assert emulator.call("model_outer_output_shapes", 2**15, np.zeros(0)) == status.TOO_LARGE
     for size, code in ((2**32 + 1, status.TOO_LARGE), (2**29, status.TOO_LARGE), (-(2**32), status.FIRST_GUARD)):
-        assert session.call("model_rows_output_shapes", size, np.zeros(2, "int64")) >= code
+        assert emulator.call("model_rows_output_shapes", size, np.zeros(2, "int64")) >= code
     x = np.arange(2_500_000, dtype="float32")[:, None]  # so many that tiles times blocks passes 2**32
     np.testing.assert_array_equal(session.rows(x), x * np.float32([2, 3]))
 
