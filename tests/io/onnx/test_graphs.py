@@ -278,3 +278,11 @@ def test_a_cast_to_16_bits_rounds(code, name):
     for run in (module, mt.specialize(module)):
         np.testing.assert_array_equal(run(x), expected)
     assert mt.grad(lambda x: module(x).sum())(mt.tensor([0.1, -3.0])).tolist() == [1, 1]
+
+
+def test_it_runs_and_specialises_on_every_backend(network, backend):
+    module, x = mt.load_onnx(network).to(backend), normal(5, 2, 3, 3)
+    y = module(x)
+    assert y.backend.name == mt.get_backend(backend).name
+    assert_same(y, reference(network, x))
+    assert_same(mt.specialize(module, backend=backend)(x), reference(network, x))
