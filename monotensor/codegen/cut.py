@@ -68,7 +68,7 @@ class Cut:
                 self._add(number, unit)
             elif not same(product(unit.root.shape), 0):
                 self._add(number, draft_of(unit, self._numbers))
-                self._merge(number, bindings)
+                self._merge(number, bindings, renewed is None)
         self._overwritten: dict[Node, Node] = {}
         if renewed:
             old_of = {self.graph.outputs[new]: graph.inputs[old] for new, old in renewed.items()}
@@ -121,25 +121,26 @@ class Cut:
             for buffer in buffers:
                 table[buffer].remove(number)
 
-    def _merge(self, number: int, bindings: int | None) -> None:
+    def _merge(self, number: int, bindings: int | None, repeated: bool) -> None:
         """Merge a kernel with those that it takes values from or shares them with, for as long as any will do."""
         draft = self._units[number]
         if not isinstance(draft, Draft) or not is_open(draft):
             return
         sources = sorted({x for buffer in draft.reads for x in self._writers[buffer]}, reverse=True)
         sharers = sorted({x for buffer in draft.reads | draft.written for x in self._readers[buffer][-_NEIGHBOURS:]})
-        for other in dict.fromkeys(sources + sharers[::-1]):
+        nearby = list(self._units)[-_NEIGHBOURS:] if repeated else []
+        for other in dict.fromkeys(sources + sharers[::-1] + nearby):
             partner = self._units[other]
             if other == number or not isinstance(partner, Draft) or not is_open(partner):
                 continue
             pair = (draft, partner) if draft.written & partner.reads else (partner, draft)
-            if self._precedence.can_merge(other, number) and (both := merged(*pair, bindings)) is not None:
+            if self._precedence.can_merge(other, number) and (both := merged(*pair, bindings, repeated)) is not None:
                 kept, gone = sorted((other, number))
                 self._leave(kept)
                 self._leave(gone)
                 self._enter(kept, both)
                 self._precedence.merge(kept, gone)
-                self._merge(kept, bindings)
+                self._merge(kept, bindings, repeated)
                 return
 
     def _overwrite(self, old_of: Mapping[Node, Node], undoable: Sequence[Node], notes: Sequence[Node]) -> None:

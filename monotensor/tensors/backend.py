@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias, final
@@ -58,12 +58,12 @@ class Backend(FloatTensorOps, IntTensorOps, BoolTensorOps, ModuleOps):
         """A tensor for one call of a compiled function, after which the caller may write to the array again."""
         return self.from_numpy(array.copy())
 
-    def reserve(self, x: AnyTensor, shared: bool) -> AnyTensor:
-        """The value of a `State`, as a tensor that a compiled function may overwrite. If `shared`, others hold `x`.
+    def reserve(self, values: list[AnyTensor], shared: Collection[int]) -> list[AnyTensor]:
+        """The values of some `State`, as tensors that a compiled function may overwrite; `values` if all will do.
 
-        By default no function overwrites anything, so `x` will do.
+        Others hold those at the places in `shared`. By default no function overwrites anything.
         """
-        return x
+        return values
 
     def compile(self, graph: Graph, updated: int = 0) -> Callable[[Sequence[AnyTensor]], list[AnyTensor]]:
         """The graph as a function of this backend's tensors, which several threads may call at once.

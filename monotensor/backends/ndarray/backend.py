@@ -1,14 +1,14 @@
 """`NdArray`: tensors as NumPy arrays."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextvars import Context
 from typing import Any, final
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from monotensor.backends.ndarray.ownership import is_private, private_copy
+from monotensor.backends.ndarray.ownership import are_private, private_copies
 from monotensor.backends.ndarray.table import TABLE
 from monotensor.runtime.threads import check_threads, default_threads
 from monotensor.tensors.backend import Spelling, TableBackend
@@ -53,8 +53,12 @@ class NdArray(TableBackend):
 
     borrow = from_numpy  # a program's results never share memory with its inputs
 
-    def reserve(self, x: AnyTensor, shared: bool) -> AnyTensor:
-        return x if not shared and is_private(x) else Tensor(private_copy(x.native), self, x.shape, x.dtype)
+    def reserve(self, values: list[AnyTensor], shared: Collection[int]) -> list[AnyTensor]:
+        if not shared and are_private(values):
+            return values
+        taken = [at for at, x in enumerate(values) if at in shared or not are_private([x])]
+        copies = dict(zip(taken, map(self.wrap, private_copies([values[at].native for at in taken])), strict=True))
+        return [copies.get(at, x) for at, x in enumerate(values)]
 
     def compile(self, graph: Graph, updated: int = 0) -> Callable[[Sequence[AnyTensor]], list[AnyTensor]]:
         from monotensor.backends.ndarray.compiled import Compiled

@@ -1,6 +1,7 @@
 """A graph as a native program that takes and gives tensors, and updates `State` in place."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import final
 
 from monotensor.backends.ndarray import native
@@ -13,6 +14,8 @@ from monotensor.runtime.session import Session
 from monotensor.tensors.graph import Graph
 from monotensor.tensors.tensor import AnyTensor, Tensor
 
+_native = attrgetter("native")
+
 
 @final
 class Compiled:
@@ -24,5 +27,5 @@ class Compiled:
 
     def __call__(self, inputs: Sequence[AnyTensor]) -> list[AnyTensor]:
         backend = self._backend
-        results = [Tensor(x, backend, x.shape, x.dtype) for x in self._run(*[x.native for x in inputs])]
+        results = [Tensor(x, backend, x.shape, x.dtype) for x in self._run(*map(_native, inputs))]
         return [*results, *inputs[self._fixed :]]

@@ -11,7 +11,7 @@ from dataclasses import replace
 from monotensor.codegen.kernels.drafts import Draft
 from monotensor.codegen.kernels.formula import Element, Expr, Write, bundled, cost, offsets, rebuilt, substituted, walk
 from monotensor.codegen.kernels.groups import ROW_WISE, UPDATES
-from monotensor.codegen.kernels.views import COPY, PACK, Axis, coordinates, extents, has_stride
+from monotensor.codegen.kernels.views import PACK, Axis, coordinates, extents, has_stride
 from monotensor.tensors.layout import regroup
 from monotensor.tensors.symbolic import Size, Variable, at_most, key, product, same
 
@@ -26,12 +26,13 @@ def is_open(draft: Draft) -> bool:
     return not draft.group.lookups and draft.group.target.op not in (*UPDATES, *ROW_WISE, PACK)
 
 
-def merged(first: Draft, second: Draft, most_buffers: int | None) -> Draft | None:
-    """One kernel for both, if that is legal and profitable. `second` may need the results of `first`."""
+def merged(first: Draft, second: Draft, most_buffers: int | None, repeated: bool) -> Draft | None:
+    """One kernel for both, if that is legal and profitable. `second` may need the results of `first`.
+
+    If they are `repeated` in a loop, saving a launch is profit enough.
+    """
     passed = first.written & second.reads
-    if not passed and not (
-        _is_map(first) and _is_map(second) and COPY not in (first.group.target.op, second.group.target.op)
-    ):
+    if not passed and not (_is_map(first) and _is_map(second)):
         return None
     if second.group.anchor is not None or len(first.exprs) + len(second.exprs) > _MOST_EXPRS:
         return None
@@ -40,7 +41,7 @@ def merged(first: Draft, second: Draft, most_buffers: int | None) -> Draft | Non
         if moved is None:
             continue
         earlier, later = (host.writes, moved) if host is first else (moved, host.writes)
-        writes = _joined(earlier, later) if passed or _places(earlier) & _places(later) else None
+        writes = _joined(earlier, later) if passed or repeated or _places(earlier) & _places(later) else None
         if writes is not None:
             draft = replace(host, writes=writes, fused=tuple(dict.fromkeys(first.fused + second.fused)))
             return (

@@ -4,6 +4,7 @@ from functools import partial
 
 from monotensor.codegen.passes.convolutions import fold_scales, lower_convolutions, share_padding
 from monotensor.codegen.passes.folding import fold_constants
+from monotensor.codegen.passes.heads import place_heads
 from monotensor.codegen.passes.hoisting import hoist_packing, hoist_products
 from monotensor.codegen.passes.products import merge_siblings, pack_weights, unpad_weights
 from monotensor.codegen.passes.recovery import recover
@@ -20,6 +21,7 @@ PASSES = (
     lower_convolutions,
     share_padding,
     hoist_products,
+    place_heads,
     split_sums,
     merge_siblings,
     pack_weights,

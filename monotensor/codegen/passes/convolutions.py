@@ -9,7 +9,7 @@ from itertools import product as combinations
 import numpy as np
 
 from monotensor.codegen.kernels.stencils import DEPTHWISE
-from monotensor.codegen.kernels.views import COPY, is_constant, viewed
+from monotensor.codegen.kernels.views import COPY, is_constant, stride_of, viewed
 from monotensor.codegen.passes.folding import folding
 from monotensor.codegen.passes.layout import ChannelsLast, last
 from monotensor.codegen.passes.rewrite import Plan, Rewriter, rewrite, with_bodies
@@ -26,6 +26,7 @@ from monotensor.tensors.windows import padded, unfolded
 
 _FEW_CHANNELS = 7  # that fill too little of a vector, so that a depthwise filter runs along the rows instead
 _FEW_TAPS = 25
+_MANY_WEIGHTS = 30_000
 _WINDOW = ("sizes", "stride", "padding", "dilation", "groups")
 _DECADES = 15  # a scale further from 1 could take a weight out of range, though the result is in range
 
@@ -110,12 +111,24 @@ def _lower(layout: ChannelsLast, tiled: bool, t: Rewriter, node: Node) -> AnyTen
     windows = unfolded(t, padded(t, x, spatial, padding), spatial, sizes, stride, dilation)
     places, depth = windows.shape[: rank - 1], math.prod(sizes) * inputs
     windows = windows.reshape(*places, groups, inputs, *sizes)
-    rows = windows.permute(rank - 1, *range(rank - 1), *range(rank + 1, windows.ndim), rank)
-    filters = last(weight).reshape(groups, outputs // groups, depth).mT
+    taps = range(rank + 1, windows.ndim)
+    if _turns_in_squares(weight):
+        flipped = [axis for axis in range(2, rank) if at_most(stride_of(weight.native, axis), -1)]
+        if flipped:  # as they are for the gradient of the input
+            windows, weight = windows.flip([rank - 1 + axis for axis in flipped]), weight.flip(flipped)
+        rows = windows.permute(rank - 1, *range(rank - 1), rank, *taps)
+    else:
+        rows, weight = windows.permute(rank - 1, *range(rank - 1), *taps, rank), last(weight)
+    filters = weight.reshape(groups, outputs // groups, depth).mT
     if groups == 1:
         return layout.first(t.matmul(rows.reshape(*places, depth), filters[0]))
     sums = t.matmul(rows.reshape(groups, product(places), depth), filters)
     return layout.first(sums.swapaxes(0, 1).reshape(*places, outputs))
+
+
+def _turns_in_squares(weight: AnyTensor) -> bool:
+    """Whether filters are packed at each call, and so many that it pays to keep their taps innermost, as they lie."""
+    return not is_constant(weight.native) and at_most(_MANY_WEIGHTS, weight.size)
 
 
 def _correlate(t: Rewriter, node: Node) -> AnyTensor | None:

@@ -64,14 +64,18 @@ def _without_products(t: Rewriter, scan: Node) -> list[AnyTensor] | None:
     stacked = {x: operands[at] for at, x in enumerate(body.inputs) if carries <= at < carries + scan.attributes["xs"]}
     products = {term: node for terms in sums.values() for term in terms if (node := _product_in(term))}
     factors = {term: (t.tensor(x.operands[0]).T.native, x.operands[1]) for term, x in products.items()}
-    wanted = list(dict.fromkeys(x for pair in factors.values() for x in pair if x not in stacked))
+    wanted = list(
+        dict.fromkeys(
+            x for pair in factors.values() for x in pair if x not in stacked and x not in body.outputs[carries:]
+        )
+    )
     outputs = (*[body.outputs[at] for at in kept], *wanted)
     shorter = Graph(tuple(x for at, x in enumerate(body.inputs) if at not in sums), outputs)
     attributes = {**scan.attributes, "bodies": (shorter,), "carries": carries - len(sums)}
     loop = t.apply(SCAN, *[x for at, x in enumerate(operands) if at not in sums], **attributes)
     shapes = [x.shape if at < attributes["carries"] else (length, *x.shape) for at, x in enumerate(outputs)]
     given = [t.apply(PROJECT, loop, index=at, shape=shapes[at], dtype=x.dtype) for at, x in enumerate(outputs)]
-    stacked |= dict(zip(wanted, given[len(kept) :], strict=True))
+    stacked |= dict(zip(outputs[attributes["carries"] :], given[attributes["carries"] :], strict=True))
 
     def whole(term: Node) -> AnyTensor:
         left, right = (stacked[x].reshape(length * x.shape[0], x.shape[1]) for x in factors[term])

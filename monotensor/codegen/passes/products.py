@@ -16,6 +16,7 @@ from monotensor.tensors.symbolic import Size, at_most, product, same
 from monotensor.tensors.tensor import AnyTensor
 
 _FEW_ROWS = 12  # up to here a run-time operand is read too few times to pay for packing it
+_NEAR = 512 << 10  # bytes
 
 
 @dataclass(frozen=True)
@@ -87,13 +88,21 @@ def unpad_weights(graph: Graph, evaluator: Backend) -> Graph:
     return rewrite(graph, evaluator, plain)
 
 
+def _stays_in_cache(right: Node) -> bool:
+    """Whether a panel's rows, where they lie, spread over few enough pages and enough of the cache's sets."""
+    step = stride_of(right, -2)
+    return isinstance(step, int) and step > 0 and at_most(right.shape[-2] * step * right.dtype.itemsize, _NEAR)
+
+
 def _pack(t: Rewriter, node: Node) -> AnyTensor | None:
     if node.op is not Backend.matmul or node.operands[1].op is UNPACK:
         return None
     (a, b), right = t.operands(node), node.operands[1]
     if not is_constant(right):
         rows = product(a.shape[:-1]) if b.ndim == 2 else a.shape[-2]
-        if same(stride_of(right, -1), 1) and (at_most(rows, _FEW_ROWS) or at_most(b.shape[-1], PANEL)):
+        if same(stride_of(right, -1), 1) and (
+            at_most(rows, _FEW_ROWS) or at_most(b.shape[-1], PANEL) or _stays_in_cache(right)
+        ):
             return None
         if same(a.shape[-2], 1) and same(stride_of(right, -2), 1) and (b.ndim > 2 or same(rows, 1)):
             return t.sum(a * b.mT, axes=(len(node.shape) - 1,)).mT  # dot products along contiguous rows

@@ -1,8 +1,8 @@
 """One compiled version of a jitted function, and the conditions under which it stands for the function."""
 
 from collections.abc import Callable, Sequence
+from operator import attrgetter, is_
 from sys import getrefcount
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -107,6 +107,8 @@ class Version:
     def compile(self) -> None:
         self._program = self.backend.compile(self._graph, len(self.written))
         self._claimed = frozenset(self.written)
+        self._abroad = any(self.homes[state] is not self.backend for state in self.written)
+        self._leaders = {state: home for state, home in self.homes.items() if "stored" in vars(state)}  # others follow
         del self._graph
 
     def sizes(self, shapes: Sequence[Shape]) -> dict[Variable, Size] | None:
@@ -126,7 +128,7 @@ class Version:
         return [state for state, value in self.frozen.items() if state.stored is not value]
 
     def moved(self) -> bool:
-        return any(state.stored.backend is not home for state, home in self.homes.items())
+        return not all(map(is_, map(_home, self._leaders), self._leaders.values()))
 
     def run(self, call: Call, numbers: list[Any]) -> Any:
         backend, lift = self.backend, self.backend.lift
@@ -143,33 +145,33 @@ class Version:
         return put_together(self._returns, iter(leaves))
 
     def _update(self, inputs: list[AnyTensor]) -> list[AnyTensor]:
-        backend, reserve = self.backend, self.backend.reserve
         try:
             claim(self._claimed)
-            given = []
-            for state in self.written:
-                shared, old = _holders(state) != _ALONE, state.stored
-                if old.backend is not backend:
-                    given.append(reserve(backend.lift(old), True))
-                    continue
-                given.append(own := reserve(old, shared))
-                if own is not old:  # now, so that an interrupt just after the call finds all updated or none
-                    state.stored = own
+            held = list(map(_stored, self.written))
+            counts = list(map(getrefcount, held))
+            shared = {at for at, count in enumerate(counts) if count > _ALONE} if max(counts) > _ALONE else set()
+            if self._abroad:  # lifting may share memory
+                shared = {*shared, *[at for at, x in enumerate(held) if x.backend is not self.backend]}
+                held = list(map(self.backend.lift, held))
+            given = self.backend.reserve(held, shared)
+            if given is not held:  # now, so that an interrupt just after the call finds all updated or none
+                self._keep(given)
             results = self._program(inputs + given)
-            for state, old, new in zip(self.written, given, results[self._results :], strict=True):
+            if self._abroad or not all(map(is_, given, results[self._results :])):
+                self._keep(results[self._results :])
+            for state in self.written:
                 state.untrained = False
-                if new is not old or self.homes[state] is not backend:
-                    state.stored = self.homes[state].lift(new)
         finally:
             release()
         return results[: self._results]
 
+    def _keep(self, values: list[AnyTensor]) -> None:
+        for state, value in zip(self.written, values, strict=True):
+            state.stored = self.homes[state].lift(value)
 
-def _holders(state: Any) -> int:
-    return getrefcount(state.stored)
 
-
-_ALONE = _holders(SimpleNamespace(stored=object()))
+_stored, _home = attrgetter("stored"), attrgetter("stored.backend")
+_ALONE = next(map(getrefcount, [object()])) + 1  # as counted above, when only its State holds a tensor
 _TENSOR = object()
 
 

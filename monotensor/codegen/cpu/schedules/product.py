@@ -15,7 +15,7 @@ from monotensor.codegen.loops.builder import Builder
 from monotensor.codegen.loops.ir import Buffer
 from monotensor.codegen.loops.reading import Reader
 from monotensor.codegen.loops.strips import Strip, strips, task_grid, when_equal
-from monotensor.tensors.symbolic import Size, bounds, ceil_div, maximum, minimum, product, same, terms
+from monotensor.tensors.symbolic import Size, at_most, bounds, ceil_div, maximum, minimum, product, same, terms
 
 _BLOCK_TILES = 24  # tiles in a task: more reuses a panel longer, fewer keeps the rows in cache for the next panel
 _ENOUGH_TASKS = 8  # with few panels, blocks shrink until there are this many tasks to share
@@ -27,7 +27,10 @@ def schedule_product(k: Builder, reader: Reader, kernel: Product) -> Size:
     batches, panels, tiles = product(extents(kernel.axes)), ceil_div(columns, PANEL), ceil_div(rows, k.target.tile_rows)
     wanted = ceil_div(_ENOUGH_TASKS, max(bounds(batches * panels)[0], 1))
     blocks = maximum(ceil_div(tiles, _BLOCK_TILES), minimum(wanted, tiles // 2))
-    with task_grid(k, (*extents(kernel.axes), blocks, panels)) as (*batch, block, panel):
+    # Threads take runs of tasks. Each has its own rows, unless the weights are the larger part: then its own panels.
+    by_panel = kernel.packed and at_most(tiles, _BLOCK_TILES) and at_most(rows, columns) and kernel.turn is None
+    with task_grid(k, (*extents(kernel.axes), *(blocks, panels)[:: -1 if by_panel else 1])) as (*batch, block, panel):
+        block, panel = (panel, block) if by_panel else (block, panel)
         first, stop = tiles * block // blocks, tiles * (block + 1) // blocks
         place, panel = dict(zip(kernel.axes, batch, strict=True)), in_turn(kernel, panel, panels)
         panel = panel if isinstance(panel, int) else k.bind(k.size(panel), panels)

@@ -26,12 +26,13 @@ def schedule_reduce(k: Builder, reader: Reader, kernel: Reduce) -> Size:
     # The lanes go along the axis on which the largest loads are contiguous, even if the few stores then are not.
     last = max((kernel.inner, *kernel.axes[::-1]), key=contiguous)
     outer = [each for each in kernel.axes if each is not last]
+    each = cost(expr for expr in walk(kernel.value) if kernel.inner in expr.axes) + 1  # for one vector of elements
     if kernel.inner in variables(kernel.store) or last is kernel.inner:
         _Rows(k, reader, kernel, folds).emit()
-        row = ceil_div(kernel.inner.extent, reader.lanes) * reader.cost + 16 * len(folds)
+        row = ceil_div(kernel.inner.extent, reader.lanes) * each + 16 * len(folds) + reader.cost - each
         return product(extents(kernel.axes)) * row
     _columns(k, reader, kernel, folds, outer, last)
-    return product(extents(outer)) * ceil_div(last.extent, reader.lanes) * kernel.inner.extent * reader.cost
+    return product(extents(outer)) * ceil_div(last.extent, reader.lanes) * (kernel.inner.extent * each + reader.cost)
 
 
 def _columns(k: Builder, reader: Reader, kernel: Reduce, folds: list[Fold], outer: list[Axis], last: Axis) -> None:

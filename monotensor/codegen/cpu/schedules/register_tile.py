@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from monotensor.codegen.kernels.formula import Element, offsets
+from monotensor.codegen.kernels.formula import Element, Lookup, Write, offsets, walk
 from monotensor.codegen.kernels.kinds import Product
-from monotensor.codegen.kernels.views import PANEL, Axis, nest
+from monotensor.codegen.kernels.views import PANEL, Axis, extents, nest
 from monotensor.codegen.loops.builder import Builder, Cell, Value
 from monotensor.codegen.loops.ir import Buffer
 from monotensor.codegen.loops.reading import Reader
@@ -91,6 +91,7 @@ class RegisterTile:
                 at = start + step
                 self.multiply(at if counts[1:] else in_turn(self.kernel, at, self.kernel.depth.extent), sets[way])
                 self.prefetch(at)
+                self.prefetch_epilogue(at)
         return [sum((cell.value for cell in cells[1:]), cells[0].value) for cells in zip(*sets, strict=True)]
 
     def multiply(self, step: Size, sums: list[Cell]) -> None:
@@ -125,6 +126,32 @@ class RegisterTile:
             lines = min(bounds(ceil_div(pace, line))[1], max(PANEL // (2 * self.progress.across * line), 1))
             for number in range(lines):
                 k.prefetch(buffer, ahead + pace * number // lines)
+
+    def prefetch_epilogue(self, step: Size) -> None:
+        """The lines that the epilogue will touch, evenly over the steps, if they are too many to be in cache."""
+        kernel, depth, line = self.kernel, self.kernel.depth.extent, ALIGNMENT // self.kernel.left.dtype.itemsize
+        across = max(len(self.vectors) * self.vectors[0].lanes // line, 1)
+        touched = [
+            x for x in walk(kernel.value) if isinstance(x, Element | Write) and {kernel.row, kernel.column} <= x.axes
+        ]
+        places = {x.buffer: x.offset for x in touched if not any(isinstance(y, Lookup) for y in x.parts)}
+        size = product(extents(kernel.axes)) * kernel.row.extent * kernel.column.extent * kernel.left.dtype.itemsize
+        cold = kernel.turn is not None or not at_most(size * len(places), 4 * _SMALL_BYTES)
+        if (
+            not places
+            or not cold
+            or self.rows < 4
+            or not isinstance(depth, int)
+            or not self.rows * across <= depth <= _DEPTH_BLOCK
+        ):
+            return
+        number = self.k.bind(self.k.size(step * self.rows * across // depth), self.rows * across)
+        at = {
+            kernel.row: self.row + number // across,
+            kernel.column: self.column + self.vectors[0].start + number % across * line,
+        }
+        for buffer, offset in places.items():
+            self.k.prefetch(self.reader.buffers[buffer], self.reader.at(self.place | at).offset(offset))
 
 
 def _unrolled(k: Builder, count: Size, ways: int) -> Iterator[tuple[int, Size]]:
