@@ -8,7 +8,7 @@ from monotensor.codegen.cpu.llvm.entry import render_program
 from monotensor.codegen.cpu.llvm.toolchain import assembly
 from monotensor.codegen.cpu.schedules import schedule
 from monotensor.codegen.plan import EntryPlan, Plan
-from monotensor.codegen.steps import Branch, Launch, Loop, Place, Step
+from monotensor.codegen.steps import Branch, Check, Launch, Loop, Place, Step
 from monotensor.codegen.target import Target
 from monotensor.runtime.errors import OptionError
 from monotensor.tensors.backend import Backend
@@ -22,7 +22,8 @@ def summary(launch: Launch) -> str:
     """A launch's kind, its result, and the operations that it does."""
     counts = Counter(x.op.name for x in launch.fused if not isinstance(x.op, View) and x.op is not Backend.full)
     work = ", ".join(name if count == 1 else f"{name} ×{count}" for name, count in counts.items())
-    return f"{type(launch.kernel).__name__} {launch.target.type}: {work or launch.target.op}"
+    more = f" and {count} more" if (count := len(launch.kernel.writes)) else ""
+    return f"{type(launch.kernel).__name__} {launch.target.type}{more}: {work or launch.target.op}"
 
 
 def signature_of(plan: EntryPlan) -> str:
@@ -48,10 +49,16 @@ def _steps(steps: Sequence[Step], numbers: dict[str, int], indent: str) -> Itera
             case Launch():
                 yield f"{indent}kernel{numbers[step.kernel.key]}  {summary(step)}"
                 yield f"{indent}    stored because {step.reason}"
+            case Loop(_, parts, body, shared=True):
+                yield f"{indent}in each of {parts} parts of the batch:"
+                yield from _steps(body, numbers, indent + "  ")
             case Loop(_, limit, body, after):
                 yield f"{indent}while:" if isinstance(limit, Place) else f"{indent}repeat {limit} times:"
                 yield from _steps(body, numbers, indent + "  ")
                 yield from _steps(after, numbers, indent)
+            case Check(undo) if undo:
+                yield f"{indent}if a kernel has failed:"
+                yield from _steps(undo, numbers, indent + "  ")
             case Branch(_, if_true, if_false):
                 for head, inside in (("if:", if_true), ("else:", if_false)):
                     yield indent + head

@@ -45,7 +45,7 @@ class EntryPlan:
             if isinstance(step, Launch):
                 yield step.kernel.key
             elif isinstance(step, Loop):
-                yield f"{step.counter} {isinstance(step.limit, Place) or key(step.limit)}"
+                yield f"{step.counter} {step.shared} {isinstance(step.limit, Place) or key(step.limit)}"
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,12 +10,12 @@ from monotensor.codegen.cut import Cut, nodes_within
 from monotensor.codegen.kernels.kinds import Product, RowWise
 from monotensor.codegen.kernels.scratch import stages
 from monotensor.codegen.memory import aligned, byte_size
-from monotensor.codegen.steps import Branch, Check, Launch, Loop, Place, Step, temporary
+from monotensor.codegen.steps import Branch, Check, Launch, Loop, Place, Step, flat, places, relocated, temporary
 from monotensor.codegen.undo import saved, undoing, updates_between
 from monotensor.tensors.control import COND, SCAN, WHILE
 from monotensor.tensors.graph import CONSTANT, INPUT, PROJECT, Graph, Node
 from monotensor.tensors.ops import Type
-from monotensor.tensors.symbolic import Dim, Size, same
+from monotensor.tensors.symbolic import Dim, Size, product, same
 
 
 def _leaf(like: Node | Type) -> Node:
@@ -108,7 +108,33 @@ class Stepper:
             if_true, if_false = (tuple(self.steps(body, operands[1:], list(taken.values()))) for body in wanted)
             return [Branch(operands[0], if_true, if_false)]
 
-        (body,), count, counter = bodies, node.attributes["carries"], next(self._counters)
+        parts = node.attributes.get("parts", 1)
+        return self._loop(node, operands, taken) if parts == 1 else [self._in_parts(node, parts, operands, taken)]
+
+    def _in_parts(self, node: Node, parts: int, operands: list[Place], taken: dict[int, Place]) -> Loop:
+        """A scan whose body is that of one part of the batch. Each part has temporary buffers of its own."""
+        part, (body,) = next(self._counters), node.attributes["bodies"]
+
+        def own(place: Place, like: Node, whole: Size) -> Place:
+            """The rows of this part, in a value of which each step has `whole` bytes."""
+            return (
+                place if same(whole, byte_size(like)) else Place(place.storage, place.offset + part * byte_size(like))
+            )
+
+        inputs = list(map(own, operands, body.inputs, _step_bytes(node)))
+        outputs = {at: own(place, body.outputs[at], parts * byte_size(body.outputs[at])) for at, place in taken.items()}
+        steps = self._loop(node, inputs, outputs)
+        outside = {place.storage for place in (*operands, *taken.values())}
+        inside = {x.storage for step in flat(steps) for x in places(step) if x.storage.region == "workspace"} - outside
+        wider = {storage: temporary(parts * aligned(storage.size)).storage for storage in inside}
+
+        def moved(x: Place) -> Place:
+            return Place(wider[x.storage], x.offset + part * aligned(x.storage.size)) if x.storage in wider else x
+
+        return Loop(part, parts, relocated(steps, moved), (), shared=True)
+
+    def _loop(self, node: Node, operands: list[Place], taken: dict[int, Place]) -> list[Step]:
+        (body,), count, counter = node.attributes["bodies"], node.attributes["carries"], next(self._counters)
         given, ys = operands[count:], {index: taken[index] for index in taken if index >= count}
         carries = body.inputs[:count]
         cut = Cut(
@@ -125,11 +151,14 @@ class Stepper:
         if not isinstance(limit, Place):
             at = limit - 1 - counter if node.attributes["reverse"] else counter
 
-            def row(place: Place, like: Node) -> Place:
-                return Place(place.storage, place.offset + at * byte_size(like))
+            def row(place: Place, size: Size) -> Place:
+                return Place(place.storage, place.offset + at * size)
 
-            given[: node.attributes["xs"]] = map(row, given[: node.attributes["xs"]], body.inputs[count:])
-            ys = {index: row(place, body.outputs[index]) for index, place in ys.items()}
+            given[: node.attributes["xs"]] = map(row, given[: node.attributes["xs"]], _step_bytes(node)[count:])
+            ys = {
+                index: row(place, node.attributes.get("parts", 1) * byte_size(body.outputs[index]))
+                for index, place in ys.items()
+            }
         inside = self._placed(cut, [*half(counter), *given], [*half(counter + 1), *ys.values()])
         inside = [_alternating(step, counter) for step in inside]
         kept = [index for index in taken if index < count]
@@ -137,6 +166,12 @@ class Stepper:
         # What a failed kernel leaves behind could keep a loop going for ever.
         inside += [Check()] * isinstance(limit, Place)
         return [*self.copies(carries, operands[:count], half(0)), Loop(counter, limit, tuple(inside), tuple(after))]
+
+
+def _step_bytes(scan: Node) -> list[Size]:
+    """How much of each operand one step takes, for the whole batch."""
+    sequences = range(scan.attributes["carries"], scan.attributes["carries"] + scan.attributes["xs"])
+    return [product(x.shape[at in sequences :]) * x.dtype.itemsize for at, x in enumerate(scan.operands)]
 
 
 def _alternating(step: Step, counter: Dim) -> Step:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 from monotensor.codegen.kernels.kinds import Kernel
@@ -48,12 +48,16 @@ class Check:
 
 @dataclass(frozen=True, eq=False)
 class Loop:
-    """Runs `body` `limit` times, or while the bool at `limit` is true. `after` sees the counter's final value."""
+    """Runs `body` `limit` times, or while the bool at `limit` is true. `after` sees the counter's final value.
+
+    The steps of a `shared` loop depend on nothing that another writes, so threads may take them.
+    """
 
     counter: Dim
     limit: Size | Place
     body: tuple[Step, ...]
     after: tuple[Step, ...]
+    shared: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,6 +94,18 @@ def flat(steps: Sequence[Step]) -> Iterator[Step]:
         yield step
         for block in blocks(step):
             yield from flat(block)
+
+
+def relocated(steps: Sequence[Step], move: Callable[[Place], Place]) -> tuple[Step, ...]:
+    """Launches and counted loops, with other buffers."""
+
+    def changed(step: Step) -> Step:
+        if isinstance(step, Loop):
+            return replace(step, body=relocated(step.body, move), after=relocated(step.after, move))
+        assert isinstance(step, Launch)
+        return replace(step, buffers=tuple(map(move, step.buffers)))
+
+    return tuple(map(changed, steps))
 
 
 def temporary(size: Size) -> Place:

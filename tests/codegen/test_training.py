@@ -1,6 +1,8 @@
 """The way back, compiled: its rewrites against eager float64, and launch counts that hold its fusion in place."""
 
 import copy
+import re
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -43,7 +45,7 @@ MODELS = {
     "depthwise": (lambda: pooled(nn.Conv2d(18, 18, 3, padding=2, dilation=2, groups=18)), (2, 3, 9, 11)),
     "large filters": (lambda: nn.Conv2d(80, 96, 3, padding=1), (2, 80, 5, 4)),
     "lstm": (lambda: models.Recurrent(nn.LSTM(7, 20, bidirectional=True, batch_first=True)), (12, 35, 7)),
-    "gru": (lambda: models.Recurrent(nn.GRU(7, 20, batch_first=True)), (3, 9, 7)),
+    "gru": (lambda: models.Recurrent(nn.GRU(7, 20, batch_first=True)), (24, 9, 7)),
     "attention": (lambda: models.encoder(32, 2, 1), (3, 37, 32)),
 }
 
@@ -76,6 +78,62 @@ def test_long_sums_are_shared_among_threads_with_the_same_bits(shape):
         for one, three, wanted in zip(programs[0](x), programs[1](x), sums(mt.tensor(x, "float64")), strict=True):
             assert_array_equal(one, three)
             assert_allclose(one, wanted, rtol=1e-5, atol=1e-3)
+
+
+def launches(fast):
+    return Counter(re.findall(r"^ +kernel\d+  (\w+)", fast.explain(), re.MULTILINE))
+
+
+def test_a_layer_takes_three_products_and_its_update_is_in_the_last():
+    fast = TUNED["mlp"].specialized()
+    assert launches(fast)["Product"] == 8  # the first layer's input needs no gradient
+    assert launches(fast).total() <= 23
+    assert len(re.findall(r"Product float32\[256, 784\] and 2 more", fast.explain())) == 1
+    assert "copy" not in fast.explain()
+
+
+def test_a_recurrent_step_is_a_product_and_a_map_each_way():
+    plan = TUNED["lstm"].specialized().explain()
+    assert plan.count("in each of 2 parts of the batch") == 2
+    assert re.findall(r"^ {6}kernel\d+  (\w+)", plan, re.MULTILINE) == ["Product", "Map", "Map", "Product"]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("name", "most"), [("cnn", 50), ("transformer", 130)])
+def test_launches_of_a_step(name, most):
+    assert launches(TUNED[name].specialized()).total() <= most
+
+
+def test_parts_of_a_batch_give_the_same_bits_on_any_threads():
+    weight, shift = normal(9, 9) / 3, normal(9)
+
+    def run(start, xs, gains):
+        def step(carry, now):
+            h = (carry[0] @ weight + now[0] * now[1] + shift).tanh()
+            return (h, carry[1] + h.sum(1)), mt.concat([h, mt.zeros((48, 2))], 1)
+
+        (h, total), ys = mt.scan(step, (start, start[:, 0]), (xs, gains), reverse=True)
+        return h, total, ys
+
+    given = normal(48, 9), normal(7, 48, 9), normal(7, 9)
+    specs = given[0], mt.Spec(("steps", 48, 9)), mt.Spec(("steps", 9))
+    programs = [mt.specialize(run, *specs, backend=mt.NdArray(threads)) for threads in (1, 3)]
+    assert "in each of 4 parts" in programs[0].explain()
+    for one, three, wanted in zip(programs[0](*given), programs[1](*given), run(*map(mt.tensor, given)), strict=True):
+        assert_array_equal(one, three)
+        assert_allclose(one, wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "mix", [lambda h: h - h.mean(0), lambda h: h[::-1], lambda h: h.T, lambda h: h @ h, lambda h: h + h[0]]
+)
+def test_a_scan_that_mixes_its_rows_stays_whole(mix):
+    weight = normal(24, 24) / 9
+
+    def run(start):
+        return mt.scan(lambda h, _: (mix(h @ weight).tanh(), None), start, length=3)[0]
+
+    assert_allclose(mt.specialize(run, normal(24, 24))(normal(24, 24)), run(mt.tensor(normal(24, 24))), atol=1e-5)
 
 
 @pytest.mark.full

@@ -1,6 +1,6 @@
 """`Wgpu`: tensors in the memory of a WebGPU device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache, partial
 from sys import getrefcount
 from types import SimpleNamespace
@@ -114,10 +114,13 @@ class Wgpu(Backend):
             return self.wrap(DeviceArray(array.memory, attributes["shape"], array.dtype, array.checks))
         return self.wrap(self._operations.run(op, operands, attributes))
 
-    def reserve(self, x: AnyTensor, shared: bool) -> AnyTensor:
-        if not shared and x.native.axes is None and _holders(x) == _ALONE:
-            return x
-        return self.wrap(self._operations.run(Backend.reshape, [x], {"shape": x.shape}))
+    def reserve(self, values: list[AnyTensor], shared: Collection[int]) -> list[AnyTensor]:
+        return [
+            x
+            if at not in shared and x.native.axes is None and _holders(x) == _ALONE
+            else self.wrap(self._operations.run(Backend.reshape, [x], {"shape": x.shape}))
+            for at, x in enumerate(values)
+        ]
 
     def compile(self, graph: Graph, updated: int = 0) -> Callable[[Sequence[AnyTensor]], list[AnyTensor]]:
         run, fixed = (

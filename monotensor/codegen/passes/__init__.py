@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from monotensor.codegen.passes.batches import split_batches
 from monotensor.codegen.passes.convolutions import fold_scales, lower_convolutions, share_padding
 from monotensor.codegen.passes.folding import fold_constants
 from monotensor.codegen.passes.heads import place_heads
@@ -21,9 +22,10 @@ PASSES = (
     lower_convolutions,
     share_padding,
     hoist_products,
+    merge_siblings,
     place_heads,
     split_sums,
-    merge_siblings,
+    split_batches,
     pack_weights,
     hoist_packing,
 )

@@ -12,7 +12,7 @@ from monotensor.codegen.kernels.stencils import DEPTHWISE
 from monotensor.codegen.kernels.views import COPY, is_constant, stride_of, viewed
 from monotensor.codegen.passes.folding import folding
 from monotensor.codegen.passes.layout import ChannelsLast, last
-from monotensor.codegen.passes.rewrite import Plan, Rewriter, rewrite, with_bodies
+from monotensor.codegen.passes.rewrite import Plan, Rewriter, has, rewrite, with_bodies
 from monotensor.codegen.passes.simplify import WINDOWED, expand, tidy
 from monotensor.codegen.passes.splitting import deep_product, depth_parts
 from monotensor.codegen.passes.winograd import best_tile, winograd
@@ -29,10 +29,6 @@ _FEW_TAPS = 25
 _MANY_WEIGHTS = 30_000
 _WINDOW = ("sizes", "stride", "padding", "dilation", "groups")
 _DECADES = 15  # a scale further from 1 could take a weight out of range, though the result is in range
-
-
-def _has(graph: Graph, *ops: object) -> bool:
-    return any(node.op in ops for each in with_bodies(graph) for node in each.nodes)
 
 
 def _channel_constant(node: Node, rank: int) -> bool:
@@ -79,10 +75,10 @@ def _scaled(chain: list[Node], t: Rewriter, new: Callable[[Node], AnyTensor]) ->
 
 def lower_convolutions(graph: Graph, evaluator: Backend, tiled: bool = True) -> Graph:
     """`tiled` allows Winograd's method."""
-    if not _has(graph, *WINDOWED):
+    if not has(graph, *WINDOWED):
         return graph
     layout = ChannelsLast()
-    graph = rewrite(graph, evaluator, _mask_before_unpool) if _has(graph, Backend.unpool) else graph
+    graph = rewrite(graph, evaluator, _mask_before_unpool) if has(graph, Backend.unpool) else graph
     return rewrite(graph, evaluator, folding(graph), partial(_lower, layout, tiled), _correlate, layout, expand, tidy)
 
 
@@ -111,14 +107,14 @@ def _lower(layout: ChannelsLast, tiled: bool, t: Rewriter, node: Node) -> AnyTen
     windows = unfolded(t, padded(t, x, spatial, padding), spatial, sizes, stride, dilation)
     places, depth = windows.shape[: rank - 1], math.prod(sizes) * inputs
     windows = windows.reshape(*places, groups, inputs, *sizes)
-    taps = range(rank + 1, windows.ndim)
+    within = range(rank + 1, windows.ndim)
     if _turns_in_squares(weight):
         flipped = [axis for axis in range(2, rank) if at_most(stride_of(weight.native, axis), -1)]
         if flipped:  # as they are for the gradient of the input
             windows, weight = windows.flip([rank - 1 + axis for axis in flipped]), weight.flip(flipped)
-        rows = windows.permute(rank - 1, *range(rank - 1), rank, *taps)
+        rows = windows.permute(rank - 1, *range(rank - 1), rank, *within)
     else:
-        rows, weight = windows.permute(rank - 1, *range(rank - 1), *taps, rank), last(weight)
+        rows, weight = windows.permute(rank - 1, *range(rank - 1), *within, rank), last(weight)
     filters = weight.reshape(groups, outputs // groups, depth).mT
     if groups == 1:
         return layout.first(t.matmul(rows.reshape(*places, depth), filters[0]))

@@ -5,18 +5,14 @@ from functools import reduce
 from operator import add
 
 from monotensor.codegen.kernels.views import PACK
-from monotensor.codegen.passes.rewrite import Rewriter, rewrite, with_bodies
+from monotensor.codegen.passes.rewrite import Rewriter, has, rewrite
 from monotensor.codegen.passes.simplify import tidy
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.control import SCAN, WHILE
 from monotensor.tensors.graph import INPUT, PROJECT, Graph, Node
 from monotensor.tensors.ops import Control, Elementwise, View
-from monotensor.tensors.symbolic import same
+from monotensor.tensors.symbolic import at_most, product, same
 from monotensor.tensors.tensor import AnyTensor
-
-
-def _has_loops(graph: Graph) -> bool:
-    return any(node.op in (SCAN, WHILE) for each in with_bodies(graph) for node in each.nodes)
 
 
 def hoist_products(graph: Graph, evaluator: Backend) -> Graph:
@@ -29,7 +25,7 @@ def hoist_products(graph: Graph, evaluator: Backend) -> Graph:
         known = node.op is PROJECT and node.operands[0] in results
         return results[node.operands[0]][node.attributes["index"]] if known else None
 
-    return rewrite(graph, evaluator, rule, tidy) if _has_loops(graph) else graph
+    return rewrite(graph, evaluator, rule, tidy) if has(graph, SCAN, WHILE) else graph
 
 
 def _terms(body: Graph, node: Node) -> list[Node]:
@@ -40,56 +36,72 @@ def _terms(body: Graph, node: Node) -> list[Node]:
     return [node]
 
 
-def _product_in(term: Node) -> Node | None:
-    """The product of two matrices that a term is, or is the transpose of."""
-    node = term.operands[0] if term.op is Backend.permute else term
-    return node if node.op is Backend.matmul and len(node.shape) == 2 else None
+def _factors(term: Node) -> tuple[Node, ...]:
+    """`(a, b)` for a term that is `aᵀ b`, and `(a,)` for the sum of the rows of `a`. Both add up over the rows."""
+    inner = term.operands[0] if term.op in (Backend.permute, Backend.reshape) else term
+    if inner.op is Backend.matmul and len(inner.shape) == 2 and term.op is not Backend.reshape:
+        left, right = inner.operands
+        return _transposed(left), right
+    by_rows = inner.op is Backend.sum and inner.attributes["axes"] == (0,) and len(inner.shape) == 2
+    return inner.operands if by_rows and term.op is not Backend.permute else ()
 
 
-def _summed_products(body: Graph, number: int) -> list[Node]:
-    """The terms that a step adds to a carry, if all are products and nothing else looks at the carry."""
+def _transposed(x: Node) -> Node:
+    return (
+        x.operands[0]
+        if x.op is Backend.permute
+        else Node(Backend.permute, (x,), {"axes": (1, 0)}, x.shape[::-1], x.dtype)
+    )
+
+
+def _added_terms(body: Graph, number: int) -> dict[Node, tuple[Node, ...]]:
+    """The terms that a step adds to a carry, with their factors, if all have them and nothing else reads the carry."""
     carry, terms = body.inputs[number], _terms(body, body.outputs[number])
-    others = [term for term in terms if term is not carry]
+    others = {term: _factors(term) for term in terms if term is not carry}
     private = carry in terms and len(body.users[carry]) == 1 and carry not in body.outputs
-    return others if private and all(map(_product_in, others)) else []
+    return others if private and len(others) == len(terms) - 1 and all(others.values()) else {}
 
 
 def _without_products(t: Rewriter, scan: Node) -> list[AnyTensor] | None:
-    """The results of a scan, from one that gives the factors of those products instead."""
-    (body,), carries, length = scan.attributes["bodies"], scan.attributes["carries"], scan.attributes["length"]
-    sums = {at: terms for at in range(carries) if (terms := _summed_products(body, at))}
-    if not sums:
+    """The results of a scan, from one that gives the factors of those terms instead."""
+    (body,), carries, xs, length = (scan.attributes[name] for name in ("bodies", "carries", "xs", "length"))
+    sums = {at: terms for at in range(carries) if (terms := _added_terms(body, at))}
+    factors = list(dict.fromkeys(x for terms in sums.values() for own in terms.values() for x in own))
+    new = [x for x in factors if x not in (*body.inputs[carries : carries + xs], *body.outputs[carries:])]
+    # Keeping them for every step must take no more than a few times what the scan reads or writes anyway.
+    room = sum(product(x.shape) for x in (*body.inputs[carries : carries + xs], *body.outputs[carries:]))
+    if not sums or not at_most(sum(product(x.shape) for x in new), 2 * room):
         return None
-    kept, operands = [at for at in range(len(body.outputs)) if at not in sums], t.operands(scan)
-    stacked = {x: operands[at] for at, x in enumerate(body.inputs) if carries <= at < carries + scan.attributes["xs"]}
-    products = {term: node for terms in sums.values() for term in terms if (node := _product_in(term))}
-    factors = {term: (t.tensor(x.operands[0]).T.native, x.operands[1]) for term, x in products.items()}
-    wanted = list(
-        dict.fromkeys(
-            x for pair in factors.values() for x in pair if x not in stacked and x not in body.outputs[carries:]
-        )
+    kept, operands, count = (
+        [at for at in range(len(body.outputs)) if at not in sums],
+        t.operands(scan),
+        carries - len(sums),
     )
-    outputs = (*[body.outputs[at] for at in kept], *wanted)
+    outputs = (*[body.outputs[at] for at in kept], *new)
     shorter = Graph(tuple(x for at, x in enumerate(body.inputs) if at not in sums), outputs)
-    attributes = {**scan.attributes, "bodies": (shorter,), "carries": carries - len(sums)}
+    attributes = {**scan.attributes, "bodies": (shorter,), "carries": count}
     loop = t.apply(SCAN, *[x for at, x in enumerate(operands) if at not in sums], **attributes)
-    shapes = [x.shape if at < attributes["carries"] else (length, *x.shape) for at, x in enumerate(outputs)]
+    shapes = [x.shape if at < count else (length, *x.shape) for at, x in enumerate(outputs)]
     given = [t.apply(PROJECT, loop, index=at, shape=shapes[at], dtype=x.dtype) for at, x in enumerate(outputs)]
-    stacked |= dict(zip(outputs[attributes["carries"] :], given[attributes["carries"] :], strict=True))
+    stacked = dict(zip(outputs[count:], given[count:], strict=True))
+    stacked |= dict(zip(body.inputs[carries : carries + xs], operands[carries:], strict=False))
 
-    def whole(term: Node) -> AnyTensor:
-        left, right = (stacked[x].reshape(length * x.shape[0], x.shape[1]) for x in factors[term])
-        return left.T @ right if term is products[term] else (left.T @ right).T
+    def whole(term: Node, own: tuple[Node, ...]) -> AnyTensor:
+        first, *second = (stacked[x].reshape(length * x.shape[0], x.shape[1]) for x in own)
+        if not second:
+            return first.sum(0).reshape(term.shape)
+        return (first.T @ second[0]).T if term.op is Backend.permute else first.T @ second[0]
 
     results = dict(zip(kept, given, strict=False))
     for at, terms in sums.items():
-        zero = operands[at].native.op is Backend.full and operands[at].native.attributes["value"] == 0
-        results[at] = reduce(add, [*[operands[at]] * (not zero), *map(whole, terms)])
+        start = operands[at].native
+        is_zero = start.op is Backend.full and start.attributes["value"] == 0
+        results[at] = reduce(add, [*[operands[at]] * (not is_zero), *map(whole, terms, terms.values())])
     return [results[at] for at in range(len(body.outputs))]
 
 
 def hoist_packing(graph: Graph, evaluator: Backend) -> Graph:
-    return rewrite(graph, evaluator, _packed_outside) if _has_loops(graph) else graph
+    return rewrite(graph, evaluator, _packed_outside) if has(graph, SCAN, WHILE) else graph
 
 
 def _packed_outside(t: Rewriter, loop: Node) -> AnyTensor | None:

@@ -87,3 +87,7 @@ def with_bodies(graph: Graph) -> Iterator[Graph]:
     for node in graph.nodes:
         for body in node.attributes.get("bodies", ()):
             yield from with_bodies(body)
+
+
+def has(graph: Graph, *ops: object) -> bool:
+    return any(node.op in ops for each in with_bodies(graph) for node in each.nodes)

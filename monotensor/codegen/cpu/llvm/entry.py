@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import get_args
 
 from monotensor.codegen.cpu.llvm.builtin import render_builtin
 from monotensor.codegen.cpu.llvm.float_mode import float_mode
@@ -15,7 +16,7 @@ from monotensor.codegen.cpu.schedules import Scheduled, schedule
 from monotensor.codegen.cpu.sizes import schedule_guards, schedule_sizes
 from monotensor.codegen.loops.ir import Procedure
 from monotensor.codegen.plan import EntryPlan, Plan
-from monotensor.codegen.steps import Branch, Check, Launch, Loop, Place, Step
+from monotensor.codegen.steps import Branch, Check, Launch, Loop, Place, Region, Step
 from monotensor.codegen.target import Target
 from monotensor.runtime.abi import symbol
 from monotensor.tensors.symbolic import Size, Symbolic, Variable, at_most, bounds, key, minimum
@@ -49,7 +50,7 @@ def render_program(plan: Plan, target: Target, prefix: str = "", *, timed: bool 
     for number, entry in enumerate(plan.entries):
         run, measure, call = (symbol(prefix, role, number) for role in ("run", "measure", "call"))
         _render_measure(module, measure, entry)
-        _Run(module, run, entry, kernels, times)
+        _render_run(module, run, entry, kernels, times)
         if target.hosted:
             render_builtin(module, call, measure, run, entry)
     return str(module)
@@ -78,14 +79,12 @@ def _render_launcher(module: Module) -> None:
 class _Numbers:
     """The values of sizes inside one function. They come from a procedure in loop IR, which LLVM inlines."""
 
-    def __init__(self, f: Function, plan: EntryPlan, sizes: Operand) -> None:
-        self.f, self.plan, self._names = f, plan, (f"{f.address.text[1:]}.sizes{n}" for n in itertools.count())
-        self.given: dict[Variable, Operand] = {
-            size: f.load(f.module.word, sizes, number) for number, size in enumerate(plan.entry.sizes)
-        }
+    def __init__(self, f: Function, plan: EntryPlan, given: dict[Variable, Operand]) -> None:
+        self.f, self.plan, self.given = f, plan, given
+        self.names = (f"{f.address.text[1:]}.inner{n}" for n in itertools.count())  # for the functions that it needs
 
     def _call(self, procedure: Procedure, *table: Operand) -> Operand:
-        render_kernel(self.f.module, name := next(self._names), procedure, "alwaysinline")
+        render_kernel(self.f.module, name := next(self.names), procedure, "alwaysinline")
         sizes = [self.given[size] for size, _ in procedure.sizes]
         return self.f.call("i32", name, *table, *sizes, self.f.number(0), self.f.number(1))
 
@@ -105,9 +104,13 @@ class _Numbers:
         return lambda size: values[key(size)] if isinstance(size, Symbolic) else f.number(size % wrap)
 
 
+def _sizes(f: Function, plan: EntryPlan, sizes: Operand) -> dict[Variable, Operand]:
+    return {size: f.load(f.module.word, sizes, number) for number, size in enumerate(plan.entry.sizes)}
+
+
 def _render_measure(module: Module, name: str, plan: EntryPlan) -> None:
     f = module.function(name, "i32", ["ptr", "ptr"], exported=True)
-    numbers = _Numbers(f, plan, f.arguments[0])
+    numbers = _Numbers(f, plan, _sizes(f, plan, f.arguments[0]))
     numbers.check()
     wanted = [plan.workspace_bytes, *[size for output in plan.outputs for size in output.shape]]
     for number, value in enumerate(map(numbers.of(wanted), wanted)):
@@ -115,34 +118,40 @@ def _render_measure(module: Module, name: str, plan: EntryPlan) -> None:
     f.ret(f.number(0, "i32"))
 
 
+def _render_run(module: Module, name: str, plan: EntryPlan, kernels: dict[str, _Kernel], times: Operand | None) -> None:
+    f = module.function(name, "i32", ["ptr"] * 7, exported=True, attributes="noinline")
+    weights, state, workspace, pool, sizes, inputs, outputs = f.arguments
+    numbers = _Numbers(f, plan, _sizes(f, plan, sizes))
+    numbers.check()
+    regions = dict(zip(get_args(Region), (weights, state, workspace, inputs, outputs), strict=True))
+    run = _Run(numbers, regions, kernels, pool if module.target.hosted else None, times)
+    with float_mode(f):
+        run.block(plan.steps)
+        f.begin(run.end)
+    if module.target.hosted:
+        release_pool(f, run.ticket)
+    f.ret(f.load("i32", run.status))
+
+
 class _Run:
-    """The function that takes an entry point's steps."""
+    """Takes steps inside one function. Without a `pool`, all on its own thread."""
 
     def __init__(
-        self, module: Module, name: str, plan: EntryPlan, kernels: dict[str, _Kernel], times: Operand | None
+        self,
+        numbers: _Numbers,
+        regions: dict[str, Operand],
+        kernels: dict[str, _Kernel],
+        pool: Operand | None,
+        times: Operand | None,
     ) -> None:
-        self.f = f = module.function(name, "i32", ["ptr"] * 7, exported=True, attributes="noinline")
-        self.plan, self.kernels, self.times, self.word = plan, kernels, times, module.word
-        weights, state, workspace, self.pool, sizes, inputs, outputs = f.arguments
-        self.regions = {
-            "weights": weights,
-            "state": state,
-            "workspace": workspace,
-            "inputs": inputs,
-            "outputs": outputs,
-        }
-        self.numbers, self.order = _Numbers(f, plan, sizes), {launch: n for n, launch in enumerate(plan.launches)}
+        self.numbers, self.regions, self.kernels, self.pool, self.times = numbers, regions, kernels, pool, times
+        self.f, self.plan, self.word = (f := numbers.f), numbers.plan, numbers.f.module.word
+        self.order = {launch: number for number, launch in enumerate(self.plan.launches)}
         self.loops = 0  # how many enclose the step in hand
-        self.numbers.check()
+        self.sharers = f.number(1)  # how many threads take these steps at once
         self.ticket, self.status, self.end = f.array([f.number(0)]), f.array([f.number(0, "i32")]), f.label()
         procedures = [kernel.scheduled.procedure for kernel in kernels.values()]
-        self.arguments = f.stack(module.word, max((len(p.buffers) + len(p.sizes) for p in procedures), default=0))
-        with float_mode(f):
-            self.block(plan.steps)
-            f.begin(self.end)
-        if module.target.hosted:
-            release_pool(f, self.ticket)
-        f.ret(f.load("i32", self.status))
+        self.arguments = f.stack(self.word, max((len(p.buffers) + len(p.sizes) for p in procedures), default=0))
 
     def address(self, place: Place, value: Callable[[Size], Operand]) -> Operand:
         base, storage = self.regions[place.storage.region], place.storage
@@ -172,6 +181,8 @@ class _Run:
                     for holds, inside in ((taken, if_true), (taken.equals(0), if_false)):
                         with f.when(holds):
                             self.block(inside)
+                case Loop(shared=True) if self.pool is not None:
+                    self.share(step, self.pool)
                 case Loop():
                     self.loop(step)
 
@@ -187,6 +198,28 @@ class _Run:
             self.loops -= 1
             f.store(counter + 1, cell)
         self.block(loop.after)
+        del self.numbers.given[loop.counter]
+
+    def share(self, loop: Loop, pool: Operand) -> None:
+        """Launch a loop as a kernel whose tasks are its steps."""
+        f, given, parts = self.f, self.numbers.given, self.f.number(int(loop.limit))  # type: ignore[arg-type]
+        inner = f.module.function(next(self.numbers.names), "i32", ["ptr", self.word, self.word], attributes="noinline")
+        sharers = f.array([f.number(1)])
+        with f.when(f.cast("ptrtoint", pool, self.word).differs(0)):
+            f.store(f.least(f.load(self.word, pool, 1), parts), sharers)
+        words = [*self.regions.values(), *given.values(), f.load(self.word, sharers)]
+        taken = iter([inner.load(word.type, inner.arguments[0], number) for number, word in enumerate(words)])
+        regions = dict(zip(self.regions, taken, strict=False))
+        run = _Run(
+            _Numbers(inner, self.plan, dict(zip(given, taken, strict=False))), regions, self.kernels, None, self.times
+        )
+        run.sharers = next(taken)
+        with inner.loop(*inner.arguments[1:]) as part:
+            run.numbers.given[loop.counter] = part
+            run.block(loop.body)
+        inner.ret(inner.load("i32", run.status))
+        result = f.call("i32", "launch", pool, self.ticket, inner.address, f.array(words), parts, parts)
+        f.store(f.load("i32", self.status) | result, self.status)
 
     def launch(self, launch: Launch, value: Callable[[Size], Operand]) -> None:
         f, kernel = self.f, self.kernels[launch.kernel.key]
@@ -199,7 +232,7 @@ class _Run:
             f.store(word, self.arguments, number)
         if inlined:  # a short step of a loop would notice the call
             result = f.call("i32", f"{kernel.name}.body", *words, f.number(0), tasks)
-        elif bounds(kernel.threads)[1] > 1 and f.module.target.hosted:
+        elif bounds(kernel.threads)[1] > 1 and self.pool is not None:
             result = f.call("i32", "launch", self.pool, self.ticket, task, self.arguments, tasks, value(kernel.threads))
         else:
             result = f.call("i32", task, self.arguments, f.number(0), tasks)
@@ -218,4 +251,5 @@ class _Run:
             return
         start = now()
         yield
-        f.store(now() - start + f.load("i64", self.times, self.order[launch]), self.times, self.order[launch])
+        total = f.at(self.times, self.order[launch], "i64")
+        f.let("i64", f"atomicrmw add {total}, {(now() - start) // self.sharers} monotonic")

@@ -1,0 +1,92 @@
+"""Cuts the batch of a scan into parts that go through all steps on their own, so that threads never wait for a step.
+
+The body is rewritten for the rows of one part. That is possible if every value either has the batch as its first axis,
+each row made from the same row of others, or is the same for all rows.
+"""
+
+from dataclasses import replace
+
+from monotensor.codegen.memory import byte_size
+from monotensor.codegen.passes.rewrite import Rewriter, has, rewrite
+from monotensor.tensors.backend import Backend
+from monotensor.tensors.control import SCAN
+from monotensor.tensors.graph import Graph, Node
+from monotensor.tensors.ops import Control, Elementwise, Reduction
+from monotensor.tensors.symbolic import at_most, same
+from monotensor.tensors.tensor import AnyTensor
+
+_ROWS = 12  # of a part, which keep a product at its peak; a smaller batch is still halved, down to half as many
+_MOST_PARTS = 16
+_CACHED_WEIGHTS = 512 << 10  # bytes. Every part reads them all, so threads do better to share larger ones
+
+
+def split_batches(graph: Graph, evaluator: Backend) -> Graph:
+    return rewrite(graph, evaluator, _in_parts) if has(graph, SCAN) else graph
+
+
+def _in_parts(t: Rewriter, scan: Node) -> AnyTensor | None:
+    if scan.op is not SCAN or "parts" in scan.attributes:
+        return None
+    (body,), carries, xs = (scan.attributes[name] for name in ("bodies", "carries", "xs"))
+    weights = [byte_size(node.operands[1]) for node in body.nodes if node.op is Backend.matmul]
+    batch = body.inputs[0].shape[0] if carries and body.inputs[0].shape else None
+    if not isinstance(batch, int) or not weights or not at_most(sum(weights), _CACHED_WEIGHTS):
+        return None
+    parts = min(batch & -batch, _MOST_PARTS, 1 << max(batch // _ROWS, 2 * (batch >= _ROWS), 1).bit_length() - 1)
+    part = _for_rows(body, body.inputs[: carries + xs], batch, batch // parts) if parts > 1 else None
+    if (
+        part is None
+        or any(isinstance(x.op, Control) for x in part.nodes)
+        or not all(x.shape and same(x.shape[0], batch // parts) for x in part.inputs[:carries])
+    ):
+        return None
+    return t.record(replace(scan, attributes={**scan.attributes, "bodies": (part,), "parts": parts}))
+
+
+def _for_rows(body: Graph, changing: tuple[Node, ...], batch: int, rows: int) -> Graph | None:
+    def is_batch(node: Node) -> bool:
+        return same(node.shape[:1], (batch,))
+
+    def shortened(node: Node) -> Node:
+        shape = (rows, *node.shape[1:])
+        attributes = {**node.attributes, "shape": shape} if "shape" in node.attributes else node.attributes
+        return replace(node, operands=tuple(new.get(x, x) for x in node.operands), attributes=attributes, shape=shape)
+
+    def by_rows(node: Node, x: Node) -> bool:
+        """Whether an operand is cut like the node, or is the same for all its rows."""
+        if x.op is Backend.full and is_batch(x) and len(x.shape) == len(node.shape):
+            new.setdefault(x, shortened(x))
+        if x in new:
+            return len(x.shape) == len(node.shape) or node.op is Backend.reshape
+        return len(x.shape) < len(node.shape) or same(x.shape[0], 1)
+
+    new: dict[Node, Node] = {}
+    new |= {node: shortened(node) for node in changing if is_batch(node)}
+    for node in body.nodes:
+        if any(x in new and x.op is not Backend.full for x in node.operands):
+            if node.op is Backend.matmul:
+                apart = node.operands[1] not in new and len(node.operands[1].shape) == 2
+            else:
+                apart = _keeps_rows(node) and all(by_rows(node, x) for x in node.operands)
+            if not (apart and is_batch(node)):
+                return None
+            new[node] = shortened(node)
+    if not all(x in new for x in body.outputs):
+        return None
+    return Graph(tuple(new.get(x, x) for x in body.inputs), tuple(new[x] for x in body.outputs))
+
+
+def _keeps_rows(node: Node) -> bool:
+    """Whether an operation with as many rows as its operands makes each from theirs."""
+    options = node.attributes
+    if node.op is Backend.strided_slice:
+        return bool(options["steps"][0] == 1)
+    if node.op is Backend.permute:
+        return bool(options["axes"][0] == 0)
+    if node.op is Backend.concat:
+        return bool(options["axis"] != 0)
+    return isinstance(node.op, Elementwise | Reduction) or node.op in (
+        Backend.reshape,
+        Backend.broadcast_to,
+        Backend.pad,
+    )
