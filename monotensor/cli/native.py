@@ -35,7 +35,7 @@ def build_native(
     if deployment.variants[0].system == "bare" or (deployment.max_ram, deployment.max_flash) != (None, None):
         lines += ledger_lines(manifest[LEDGER])
     else:
-        lines.append(f"{manifest['library']} has {(package / manifest['library']).stat().st_size / 1e6:.2f} MB")
+        lines.append(f"{manifest['library']} has {(package / manifest['library']).stat().st_size:,} bytes")
     return package, [*lines, verdict]
 
 

@@ -45,7 +45,7 @@ def specialize(
     source = trace(as_entries(fn, specs), home, training).source
     if isinstance(home, Wgpu):
         return Specialized(GpuBuild.optimised(source), home)
-    return Specialized(replace(source, graph=optimise(source.graph, home)), home, target)
+    return Specialized(replace(source, graph=optimise(source.graph, home)), home, target, source)
 
 
 def compiling_backend(backend: BackendLike | None) -> NdArray | Wgpu:

@@ -27,6 +27,7 @@ from monotensor.tensors.dispatch import TRANSFORM, Transform
 from monotensor.tensors.functions.operands import as_shape, is_tensor
 from monotensor.tensors.tensor import AnyTensor
 
+_MICROCONTROLLER_BYTES = 16 << 20  # of weights, up to which the traced graph is kept for saving to one
 _PROFILED_CALLS = 15
 
 
@@ -65,13 +66,16 @@ class Profile:
 class Specialized(Session):
     """What `mt.specialize` gives. Call it with NumPy arrays or with tensors, by position or by name, and `out=`."""
 
-    def __init__(self, source: Source, backend: NdArray | Wgpu, target: str | None = None) -> None:
+    def __init__(
+        self, source: Source, backend: NdArray | Wgpu, target: str | None = None, traced: Source | None = None
+    ) -> None:
         self._backend, self._target_name = backend, target
         self._held: NativeBuild | GpuBuild | None
         if isinstance(backend, Wgpu):
             self._held = GpuBuild(source, backend.gpu, backend.target, backend.tuner(backend.target))
         else:
             self._held = NativeBuild(source, best_here(target or "native"), backend.threads)
+        self._traced = traced if traced and self._held.plan.weight_bytes <= _MICROCONTROLLER_BYTES else None
         super().__init__(
             self._held.program, partial(_tensors_as_arrays, backend if isinstance(backend, Wgpu) else None)
         )
@@ -165,11 +169,11 @@ class Specialized(Session):
                 )
             return write_gpu_artifact(self._plan.source, Path(folder), name, self._backend)
         deployment = Deployment(target or self._target_name or default_target(), cpu, features, max_ram, max_flash)
-        return write_artifact(self._plan, Path(folder), name, deployment, self._backend)
+        return write_artifact(self._plan, Path(folder), name, deployment, self._backend, self._traced)
 
     def close(self) -> None:
         super().close()
-        self._held = None
+        self._held = self._traced = None
 
     def __copy__(self) -> "Specialized":
         return _unpickled(*self.__reduce__()[1])

@@ -165,6 +165,12 @@ def test_saving_for_a_microcontroller_pads_no_weights_and_keeps_to_limits(tmp_pa
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
 
 
+def test_saving_for_a_microcontroller_leaves_filters_as_small_as_they_came(tmp_path):
+    fast = mt.specialize(mt.nn.Conv2d(32, 32, 3, bias=False), mt.Spec((1, 32, 26, 26)))
+    saved = json.loads((fast.save(tmp_path, target="cortex-m4") / "manifest.json").read_text())
+    assert saved["weight_bytes"] == 32 * 32 * 9 * 4 < fast.metadata()["weight_bytes"]
+
+
 def test_the_javascript_module_with_good_and_bad_arguments(package, tmp_path):
     need_programs("node")
     folder = programs.memory().save(tmp_path, "memory", "wasm32")
