@@ -85,8 +85,8 @@ class Tracer(Transform):
         return self.tensor(self._nodes.setdefault(identity(node), node))
 
     def apply(self, op: AnyOp, *operands: AnyTensor, **attributes: Any) -> AnyTensor:
-        if TRANSFORM.get() is not self:
-            self._escaped()
+        if TRANSFORM.get() is not self:  # as `x.backend`, for a tensor from outside the innermost transform
+            return self._innermost().apply(op, *operands, **attributes)
         attributes = {name: plain(value) for name, value in attributes.items()}
         shape, dtype = op.infer(*operands, **attributes)
         return self.record(Node(op, tuple(self.lift(x).native for x in operands), attributes, shape, dtype))
@@ -107,13 +107,15 @@ class Tracer(Transform):
         return self.record(Node(CONSTANT, (), {}, array.shape, array.dtype, array))
 
     def to_numpy(self, x: AnyTensor) -> NoReturn:
-        active = TRANSFORM.get()
-        if active is None or self not in active.stack():
-            self._escaped()
+        self._innermost()
         raise TraceError(
             f"the values of {x} are known only at run time, so Python cannot read them or branch on them; "
             "use mt.where, mt.cond or mt.while_loop, or return the tensor"
         )
+
+    def _innermost(self) -> Transform:
+        active = TRANSFORM.get()
+        return active if active is not None and self in active.stack() else self._escaped()
 
     def _escaped(self) -> NoReturn:
         raise TraceError(

@@ -97,6 +97,14 @@ def test_nested_gradients_do_not_mix_up_their_variables(path):
     assert_allclose(path(lambda x: (outer(x), fourth(x)), X[0]), [1, np.sin(X[0])], rtol=1e-6)
 
 
+def test_a_traced_constant_may_come_from_outside(path):
+    def gradients(x):
+        scaled = lambda w: (w * mt.diff(x, prepend=0.0)).sum()  # noqa: E731
+        return mt.grad(scaled)(1.0), mt.vmap(scaled)(x[:1])[0], mt.cond(x[0] > 0, scaled, scaled, 1.0)
+
+    assert path(gradients, X) == (2, 1, 2)
+
+
 def test_many_results(path):
     def f(x):
         return x[:2] * x[1:].sin()
