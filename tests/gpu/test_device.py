@@ -115,6 +115,18 @@ def test_running_out_of_memory_is_an_error_that_loses_nothing(own, monkeypatch):
     assert (x + 1).tolist() == [1, 2, 3]
 
 
+def test_memory_that_queued_work_still_holds_is_waited_for():
+    events = []
+
+    def create(size, usage):
+        if size > 256 and events[-2:] != ["destroy", "wait"]:
+            raise MemoryError
+
+    buffers = pool.Pool(create, lambda _: events.append("destroy"), lambda: events.append("wait"))
+    buffers.give(buffers.take(1, "any", 1 << 20))
+    assert buffers.take(1024, "any", 1 << 20).size == 1024
+
+
 def test_a_lost_device_is_an_error(own):
     x = mt.ones(3, backend=own)
     fast = mt.specialize(lambda x: x + 1, x, backend=own)

@@ -113,8 +113,8 @@ def test_no_loop_is_long_enough_for_mesa_to_end_it(path):
 
 def test_a_loop_that_the_driver_ends_is_an_error_and_never_a_wrong_value():
     backend, keys = gpu(WHOLE), 1 << 18
-    q, v = mt.ones((1, 1), backend=backend), mt.arange(keys, dtype="float32", backend=backend)[:, None]
+    q, v = mt.ones((2, 1), backend=backend), mt.arange(keys, dtype="float32", backend=backend)[:, None]
     try:
-        assert_allclose(mt.attention(q, v * 0, v), [[(keys - 1) / 2]], rtol=1e-3)
+        assert_allclose(mt.attention(q, v * 0, v), [[(keys - 1) / 2]] * 2, rtol=1e-3)
     except mt.BackendError as error:
         assert backend.metadata()["software"] and "65535" in str(error)

@@ -21,7 +21,8 @@ from monotensor.tensors.tensor import AnyTensor
 def _expand(t: Rewriter, node: Node) -> AnyTensor | None:
     """Of the composed operations, only these have a schedule here. A Fourier transform becomes matrix products."""
     op = node.op
-    if op is Backend.attention:
+    # One query would leave a tile nearly empty, and one workgroup to read all its keys. Reductions share them out.
+    if op is Backend.attention and not same(node.shape[-2], 1):
         return expand(t, node)
     if op.definition is None or op in (*WINDOWED, COPY) or isinstance(op, Search):
         return None

@@ -165,9 +165,11 @@ def render(
     for buffer in (x for x in procedure.buffers if x in r.accesses):
         writes = buffer in writable or any(isinstance(access, ir.Store) for access in r.accesses[buffer])
         bind(roles[buffer], writes, buffer, r.array(buffer))
-    if r.fails or if_failed is not None:
-        bind(STATUS, True, "status", "atomic<u32>")
+    if r.fails or if_failed is not None:  # a barrier may follow a test of it only if it is read-only, and so uniform
+        bind(STATUS, r.fails, "status", "atomic<u32>" if r.fails else "u32")
 
+    shared_bytes = sum((x.length or 0) * max(x.dtype.itemsize, 4) for x in procedure.locals if x.shared)
+    assert shared_bytes <= target.shared_bytes, "a schedule takes too much workgroup memory, which wgpu does not check"
     start = [f"let {register} = sizes.{register};" for _, register in procedure.sizes]
     for x in (x for x in procedure.locals if x in r.accesses):
         if x.shared:
@@ -185,11 +187,12 @@ def render(
     else:
         builtins["local_invocation_index"] = "u32"
         start.append("let thread = local_invocation_index;")
+    status = "atomicLoad(&status)" if r.fails else "status"
     start += [
         "let zero = sizes.zero;",
         "let task = workgroup_id.y * num_workgroups.x + workgroup_id.x;",  # one axis has at most 65535
         "if task >= sizes.tasks { return; }",
-        *[f"if atomicLoad(&status) {'==' if if_failed else '!='} 0u {{ return; }}"] * (if_failed is not None),
+        *[f"if {status} {'==' if if_failed else '!='} 0u {{ return; }}"] * (if_failed is not None),
         f"let {procedure.first} = i32(task);",
     ]
     parameters = ", ".join(f"@builtin({name}) {name}: {kind}" for name, kind in builtins.items())

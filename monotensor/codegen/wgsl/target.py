@@ -7,6 +7,7 @@ from monotensor.codegen.target import Target
 from monotensor.runtime.gpu.format import FLOAT64, INT64, SUBGROUPS
 
 _OWN_BINDINGS = 2  # the status and the scratch
+_MOST_BINDINGS = 28  # Metal has 31 for all kinds, of which the uniforms take one, and wgpu may take two
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def target_for(
 ) -> GpuTarget:
     return GpuTarget(
         cpu=name,
-        storage_buffers=limits["max-storage-buffers-per-shader-stage"],
+        storage_buffers=min(limits["max-storage-buffers-per-shader-stage"], _MOST_BINDINGS),
         shared_bytes=limits["max-compute-workgroup-storage-size"],
         has_int64=INT64 in features,
         has_float64=FLOAT64 in features and INT64 in features,  # its maths functions work on its bits

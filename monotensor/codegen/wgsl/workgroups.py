@@ -13,7 +13,7 @@ from monotensor.codegen.loops.reading import Reader
 from monotensor.codegen.wgsl.formulas import formula
 from monotensor.codegen.wgsl.target import GpuTarget
 from monotensor.runtime.gpu.format import LARGEST_INDEX, Choice, Formula
-from monotensor.tensors.dtypes import DType, bool_, int32, uint32, uint64
+from monotensor.tensors.dtypes import DType, bool_, int32, uint32, uint64, unsigned_like
 from monotensor.tensors.layout import unflatten
 from monotensor.tensors.symbolic import Dim, Shape, Size, at_most, bounds, ceil_div, minimum, product, same, terms
 
@@ -37,6 +37,15 @@ def is_narrow(along: Axis, *roots: Expr) -> bool:
         if along in x.axes or isinstance(x, Result) or not vectors.isdisjoint(x.parts):
             vectors.add(x)
     return all(x.dtype.itemsize <= 4 for x in vectors)
+
+
+def as_word(x: Value) -> Value:
+    """A value as an unsigned integer of 32 or 64 bits, so that one array can hold values of any type."""
+    return x.bitcast(unsigned_like(x.dtype)) if x.dtype.itemsize >= 4 else x.convert(uint32)
+
+
+def from_word(word: Value, dtype: DType) -> Value:
+    return word.differs(0) if dtype == bool_ else word.bitcast(dtype) if dtype.itemsize >= 4 else word.convert(dtype)
 
 
 class GroupBuilder(Builder):
@@ -71,7 +80,7 @@ class GroupBuilder(Builder):
         return self._locals[-1]
 
     def meeting_place(self, like: Value, number: int = 0) -> ir.Buffer:
-        """Shared room for such a value from each thread. Every user leaves it after a barrier, so all can have one."""
+        """Shared room for such a word from each thread. Every user leaves it after a barrier, so all can have one."""
         key = like.dtype, like.lanes, number
         if key not in self._meeting_places:
             self._meeting_places[key] = self.shared(like.dtype, self.threads * like.lanes)
@@ -158,23 +167,18 @@ class Workgroup:
         return [(at, k.plain(minimum(at, count - 1), count)) for at in places]
 
     def put(self, region: Region, at: Size, x: Value) -> None:
+        bits = as_word(x)
         if x.dtype.itemsize == 8:
-            bits = x.bitcast(uint64)
             for half, word in enumerate((bits, bits >> 32)):
                 self.k.store(self.scratch, region.start + 2 * at + half, word.convert(uint32))
         else:
-            word = x.bitcast(uint32) if x.dtype.itemsize == 4 else x.convert(uint32)
-            self.k.store(self.scratch, region.start + at, word)
+            self.k.store(self.scratch, region.start + at, bits)
 
     def get(self, region: Region, at: Size, lanes: int = 1) -> Value:
-        dtype = region.dtype
-        if dtype.itemsize == 8:
+        if region.dtype.itemsize == 8:
             low, high = (self.k.load(self.scratch, region.start + 2 * at + half).convert(uint64) for half in (0, 1))
-            return (high << 32 | low).bitcast(dtype)
-        word = self.k.load(self.scratch, region.start + at, lanes)
-        return (
-            word.differs(0) if dtype == bool_ else word.bitcast(dtype) if dtype.itemsize == 4 else word.convert(dtype)
-        )
+            return from_word(high << 32 | low, region.dtype)
+        return from_word(self.k.load(self.scratch, region.start + at, lanes), region.dtype)
 
 
 @dataclass(frozen=True, eq=False)

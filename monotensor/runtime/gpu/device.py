@@ -71,7 +71,7 @@ class Device:
             raise BackendError(f"{self.name} cannot be opened: {error}") from None
         self.limits: dict[str, int] = {name: self._device.limits[name] for name in GUARANTEED}
         self.largest = min(self.limits["max-storage-buffer-binding-size"], self.limits["max-buffer-size"], 2**31) & -16
-        self.pool, self.counts = Pool(self._create, self._destroy), Counter[str]()
+        self.pool, self.counts = Pool(self._create, self._destroy, self.wait), Counter[str]()
         self._pipelines: WeakValueDictionary[str, Pipeline] = WeakValueDictionary()
         self._process, self._gone, self._owed = os.getpid(), "", 0
         self._waiting = threading.Lock()  # whoever waits runs the callbacks of all
@@ -206,10 +206,8 @@ class Device:
             lib.wgpuCommandEncoderClearBuffer(encoder, clear.handle._internal, 0, clear.size)
         if commands:
             set_pipeline, set_group = lib.wgpuComputePassEncoderSetPipeline, lib.wgpuComputePassEncoderSetBindGroup
-            dispatch, compute = (
-                lib.wgpuComputePassEncoderDispatchWorkgroups,
-                lib.wgpuCommandEncoderBeginComputePass(encoder, self._ffi.NULL),
-            )
+            dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
+            compute = lib.wgpuCommandEncoderBeginComputePass(encoder, self._ffi.NULL)
             for pipeline, group, offsets, across, down, _, _ in commands:
                 set_pipeline(compute, pipeline)
                 set_group(compute, 0, group, 1, offsets)

@@ -23,8 +23,10 @@ class Buffer:
 class Pool:
     """Sizes are rounded up by at most a quarter, so that buffers fit again. The longest idle are destroyed first."""
 
-    def __init__(self, create: Callable[[int, str], Any], destroy: Callable[[Buffer], None]) -> None:
-        self._create, self._destroy = create, destroy
+    def __init__(
+        self, create: Callable[[int, str], Any], destroy: Callable[[Buffer], None], wait: Callable[[], None]
+    ) -> None:
+        self._create, self._destroy, self._wait = create, destroy, wait
         self.used_bytes = self.idle_bytes = 0
         self._stacks: dict[tuple[int, str], list[Buffer]] = {}
         self._idle: dict[Buffer, None] = {}
@@ -45,6 +47,7 @@ class Pool:
                     buffer = Buffer(self._create(size, usage), size, usage)
                 except MemoryError:
                     self._trim(0)
+                    self._wait()  # a destroyed buffer keeps its memory until the work that uses it is done
                     buffer = Buffer(self._create(size, usage), size, usage)
             self._used.add(buffer)
             self.used_bytes += size

@@ -152,11 +152,8 @@ class Recording:
         return found
 
     def _command(self, dispatch: Dispatch, buffers: Buffers) -> Command:
-        device, pipeline, own = (
-            self.sized.device,
-            self.sized.pipeline(dispatch.shader),
-            [buffers[x] for x in dispatch.roles],
-        )
+        device, pipeline = self.sized.device, self.sized.pipeline(dispatch.shader)
+        own = [buffers[x] for x in dispatch.roles]
         key = (dispatch.shader, *[buffer.serial for buffer in own])
         if (group := self._groups.get(key)) is None:
             group = self._groups[key] = device.bind_group(pipeline, self._uniforms.buffer, own)
@@ -166,5 +163,6 @@ class Recording:
         """One of the ways on from a fork. Only whether a loop's turn is odd matters, to where its carries lie."""
         if (name, turn) not in fork.paths:
             sizes = fork.sizes | ({fork.step["counter"]: turn} if "counter" in fork.step else {})
-            fork.paths[name, turn] = Recording(self.sized, list(self.sized.unrolled(steps, sizes)))
+            # Another thread's must stay: its commands may be waiting to be submitted, and need its uniforms.
+            fork.paths.setdefault((name, turn), Recording(self.sized, list(self.sized.unrolled(steps, sizes))))
         return fork.paths[name, turn]

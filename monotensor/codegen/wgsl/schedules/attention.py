@@ -21,12 +21,13 @@ from monotensor.tensors.symbolic import Size, ceil_div, maximum, minimum, produc
 
 _MEMBERS = 8
 _KEYS = 4 * _MEMBERS
-_DEPTH = 16  # of a block of queries and keys
+_DEPTH_BYTES = 64  # of a block of queries and keys
 _MOST_CHANNELS = 128  # of a task, whose sums fill half of a thread's registers; wider heads repeat the scores
 
 
 def _shared_bytes(queries: int, dtype: DType) -> int:
-    blocks = [(queries, _DEPTH), (_KEYS, _DEPTH), (queries, _KEYS), (_KEYS, _KEYS), (queries, _MEMBERS)]
+    depth = _DEPTH_BYTES // dtype.itemsize
+    blocks = [(queries, depth), (_KEYS, depth), (queries, _KEYS), (_KEYS, _KEYS), (queries, _MEMBERS)]
     return sum(block_bytes(*block, dtype) for block in blocks)
 
 
@@ -43,14 +44,8 @@ def schedule_attention(out: Dispatches, kernel: Attention) -> None:
 class _Task:
     def __init__(self, group: Workgroup, kernel: Attention, batch: list[Size], top: Size, queries: int) -> None:
         k, reader = group.k, group.reader
-        self.k, self.group, self.kernel, self.top, self.queries, self.dtype = (
-            k,
-            group,
-            kernel,
-            top,
-            queries,
-            kernel.q.dtype,
-        )
+        self.k, self.group, self.kernel = k, group, kernel
+        self.top, self.queries, self.dtype = top, queries, kernel.q.dtype
         self.place, self.team = dict(zip(kernel.axes, batch, strict=True)), Team(k, _MEMBERS)
         self.first_query = top + 4 * self.team.number
         self.q = Operand(reader, kernel.q, kernel.query, kernel.width)
@@ -99,22 +94,16 @@ class _Task:
         store_sums(self.group, kernel, self.place, (kernel.query, kernel.channel), mixed, corner)
 
     def products(self, start: Size) -> Sums:
-        k, team, width = self.k, self.team, self.kernel.width.extent
-        left, right, sums = (
-            self.q.block(k, self.queries, _DEPTH),
-            self.keys.block(k, _KEYS, _DEPTH),
-            zeros(k, self.dtype, 4, 1),
-        )
-        for step in k.steps(ceil_div(width, _DEPTH), 1 if k.target.is_software else 4):
-            left.fill(self.queries_at(left, step * _DEPTH))
-            right.fill(self.keys.fetch(right, self.place, start, step * _DEPTH, width))
+        k, team, width, depth = self.k, self.team, self.kernel.width.extent, _DEPTH_BYTES // self.dtype.itemsize
+        left, right = self.q.block(k, self.queries, depth), self.keys.block(k, _KEYS, depth)
+        sums = zeros(k, self.dtype, 4, 1)
+        for step in k.steps(ceil_div(width, depth), 1 if k.target.is_software else 4):
+            left.fill(self.q.fetch(left, self.place, self.top, step * depth, width))
+            right.fill(self.keys.fetch(right, self.place, start, step * depth, width))
             k.barrier()
             multiply(sums, lambda quad: [left.square(team.number, quad)], right, [team.member])
             k.barrier()
         return sums
-
-    def queries_at(self, block: Block, deep: Size) -> list[Value]:
-        return self.q.fetch(block, self.place, self.top, deep, self.kernel.width.extent)
 
     def scores(self, start: Size) -> list[Value]:
         """For each of this thread's queries, a vector of its four keys. Those that it must not see are -inf."""

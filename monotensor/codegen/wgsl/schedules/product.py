@@ -117,21 +117,15 @@ class _Task:
 
     def corner(self, row: Size, vector: Size) -> tuple[Size, Size]:
         """The row and the first column of one of this thread's vectors."""
-        return self.top + 4 * (row // 4 * self.height + self.y) + row % 4, self.side + 4 * (
-            vector * self.width + self.x
-        )
+        down, across = row // 4 * self.height + self.y, vector * self.width + self.x
+        return self.top + 4 * down + row % 4, self.side + 4 * across
 
     def multiply(self, first: Size, blocks: Size) -> Sums:
         k, reader, kernel, tile = self.group.k, self.group.reader, self.kernel, self.tile
-        a, b = (
-            Operand(reader, kernel.left, kernel.row, kernel.depth),
-            Operand(reader, kernel.right, kernel.column, kernel.depth),
-        )
-        left, right, depth = (
-            a.block(k, tile.rows, tile.depth),
-            b.block(k, tile.columns, tile.depth),
-            kernel.depth.extent,
-        )
+        a = Operand(reader, kernel.left, kernel.row, kernel.depth)
+        b = Operand(reader, kernel.right, kernel.column, kernel.depth)
+        left, right = a.block(k, tile.rows, tile.depth), b.block(k, tile.columns, tile.depth)
+        depth = kernel.depth.extent
 
         def fetch(number: Size) -> list[list[Value]]:
             start = k.plain(first + number, depth + 1) * tile.depth
@@ -140,10 +134,8 @@ class _Task:
                 b.fetch(right, self.place, self.side, start, depth),
             ]
 
-        sums, coming = (
-            zeros(k, kernel.left.dtype, tile.own_rows, tile.own_columns // 4),
-            [list(map(Cell, x)) for x in fetch(0)],
-        )
+        sums = zeros(k, kernel.left.dtype, tile.own_rows, tile.own_columns // 4)
+        coming = [list(map(Cell, x)) for x in fetch(0)]
         downs = [self.y + number * self.height for number in range(tile.own_rows // 4)]
         acrosses = [self.x + number * self.width for number in range(tile.own_columns // 4)]
         with k.loop(blocks) as step:

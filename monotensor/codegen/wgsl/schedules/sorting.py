@@ -47,10 +47,8 @@ def schedule_ordering(out: Dispatches, kernel: RowWise) -> None:
     rows, length, wanted = out.name(product(extents(kernel.axes))), kernel.inner.extent, kernel.place.extent
     block = min(power_of_two(bounds(length)[1]), THREADS)
     blocks = 1 if bounds(length)[1] <= block else out.name(ceil_div(length, block))
-    word, count = (
-        int64 if kernel.source.dtype.itemsize == 8 else int32,
-        0 if same(blocks, 1) else out.name(rows * length),
-    )
+    word = int64 if kernel.source.dtype.itemsize == 8 else int32
+    count = 0 if same(blocks, 1) else out.name(rows * length)
     ranks, positions = out.region(word, 2 * count), out.region(int32, 2 * count)
 
     with out.dispatch(kernel, (ceil_div(rows, THREADS // block), blocks)) as (group, (some, piece)):

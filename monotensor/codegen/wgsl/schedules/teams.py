@@ -8,10 +8,18 @@ from typing import TypeAlias
 
 from monotensor.codegen.kernels.formula import Element, Expr, walk
 from monotensor.codegen.kernels.kinds import Kernel
-from monotensor.codegen.kernels.views import Axis, has_stride
+from monotensor.codegen.kernels.views import Axis, extents, has_stride
 from monotensor.codegen.loops.builder import Cell, Value
 from monotensor.codegen.memory import typical
-from monotensor.codegen.wgsl.workgroups import THREADS, Dispatches, GroupBuilder, Workgroup, power_of_two
+from monotensor.codegen.wgsl.workgroups import (
+    THREADS,
+    Dispatches,
+    GroupBuilder,
+    Workgroup,
+    as_word,
+    from_word,
+    power_of_two,
+)
 from monotensor.tensors.dtypes import bool_
 from monotensor.tensors.symbolic import Shape, Size, bounds, ceil_div, maximum, minimum, product, same
 
@@ -40,15 +48,20 @@ class Team:
     @contextmanager
     def meeting(self, values: Values, seat: Size | None = None) -> Iterator[Callable[[Size], Values]]:
         """Each member shows its values, at its own seat or another. The block can read those at any seat."""
-        k, places = self.k, [self.k.meeting_place(x, number) for number, x in enumerate(values)]
+        k, words = self.k, list(map(as_word, values))
+        places = [k.meeting_place(word, number) for number, word in enumerate(words)]
 
         def offset(member: Size, x: Value) -> Size:
             return (self._first + member * self._stride) * x.lanes
 
-        for place, x in zip(places, values, strict=True):
-            k.store(place, offset(self.member if seat is None else seat, x), x)
+        def shown(at: Size) -> Values:
+            pairs = zip(places, values, strict=True)
+            return tuple(from_word(k.load(place, offset(at, x), x.lanes), x.dtype) for place, x in pairs)
+
+        for place, word in zip(places, words, strict=True):
+            k.store(place, offset(self.member if seat is None else seat, word), word)
         k.barrier()
-        yield lambda at: tuple(k.load(place, offset(at, x), x.lanes) for place, x in zip(places, values, strict=True))
+        yield shown
         k.barrier()
 
     def merged(self, values: Values, merge: Merge) -> Values:
@@ -92,8 +105,12 @@ class Team:
 def contiguous_axis(inner: Axis, others: Sequence[Axis], *roots: Expr) -> Axis:
     """The axis along which the largest loads are contiguous, which is where neighbouring threads should go."""
     loads = [x for x in walk(*roots) if isinstance(x, Element) and inner in x.axes]
+
+    def elements(x: Element) -> int:
+        return typical(product(extents([each for each in (inner, *others) if each in x.axes])), _TYPICAL_LENGTH)
+
     return max(
-        (inner, *others[::-1]), key=lambda along: sum(1 << len(x.axes) for x in loads if has_stride(x.offset, along, 1))
+        (inner, *others[::-1]), key=lambda along: sum(elements(x) for x in loads if has_stride(x.offset, along, 1))
     )
 
 

@@ -1,0 +1,92 @@
+"""What real hardware needs of a shader, and a software adapter would let pass."""
+
+import re
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import monotensor as mt
+from monotensor.codegen.wgsl.target import target_for
+from monotensor.runtime.gpu.device import GUARANTEED
+from tests.gpu.test_schedules import agree, whole_numbers
+from tests.gpus import PORTABLE, gpu
+
+
+def shaders(fast):
+    return [shader["code"] for shader in fast._build.program.code["shaders"]]
+
+
+def workgroup_bytes(code):
+    arrays = re.findall(r"var<workgroup> \w+: array<(vec4<)?\w(32|64)>?, (\d+)>", code)
+    return sum((4 if vector else 1) * int(bits) // 8 * int(length) for vector, bits, length in arrays)
+
+
+def test_folds_of_many_types_share_their_workgroup_memory():
+    def function(x):
+        tops = [x.astype(dtype).max(0) for dtype in ("int32", "uint32", "int16", "uint8", "int8")]
+        return [sum(tops, x.sum(0) + (x > 2).any(0))]
+
+    x = whole_numbers(512, 64)
+    agree(gpu(PORTABLE), function, x)
+    (code,) = shaders(mt.specialize(function, x, backend=gpu(PORTABLE)))
+    assert workgroup_bytes(code) == 4096
+
+
+def test_attention_in_float64_keeps_to_the_guaranteed_workgroup_memory(tmp_path):
+    q = whole_numbers(9, 20, dtype="float64") / 4
+    fast = mt.specialize(lambda q: mt.attention(q, q, q), q, backend=gpu())
+    assert_allclose(fast(q), mt.attention(*[mt.tensor(q)] * 3), atol=1e-12)
+    fast.save(tmp_path, "wide")
+    assert 0 < workgroup_bytes((tmp_path / "wide" / "code.json").read_text()) <= 16384
+
+
+def test_no_barrier_depends_on_what_another_thread_may_write():
+    weight = mt.State(whole_numbers(200, 200))
+
+    def step(x, at):
+        weight.value = weight.value + x.mT @ x
+        return x[at]
+
+    x = whole_numbers(64, 200)
+    fast = mt.specialize(step, x, mt.Spec(1, "int64"), backend=gpu())
+    (update,) = [code for code in shaders(fast) if "workgroupBarrier" in code]
+    assert "var<storage, read> status" in update
+    with pytest.raises(IndexError):
+        fast(x, [64])
+    fast(x, [0])
+    assert_array_equal(fast.get_state()["weight"], whole_numbers(200, 200) + x.T @ x)
+
+
+def test_metal_keeps_some_bindings_for_itself():
+    limits = GUARANTEED | {"max-storage-buffers-per-shader-stage": 31}
+    assert target_for("Apple", [], limits, 16, False).storage_buffers <= 28
+
+
+def test_a_few_rows_read_a_large_matrix_along_its_rows():
+    fast = mt.specialize(lambda x, w: x @ w, mt.Spec((2, 512)), mt.Spec((512, 512)), backend=gpu())
+    assert "b2: array<vec4<f32>>" in shaders(fast)[0]
+
+
+def test_one_query_shares_its_keys_among_many_workgroups():
+    def function(q, k, length):
+        return [mt.attention(q, k, k, causal=True, kv_length=length)]
+
+    q, k = whole_numbers(3, 1, 1, 16) / 4, whole_numbers(3, 1, 4096, 16) / 4
+    k[:, :, 3000:] = np.nan
+    agree(gpu(), function, q, k, np.array([[0], [1], [3000]]), tolerance=1e-5)
+    fast = mt.specialize(function, q, k, mt.Spec((3, 1), "int64"), backend=gpu())
+    assert max(each.tasks for each in fast._build.dispatches(0, {})) >= 32
+    with pytest.raises(IndexError):
+        fast(q, k, [[0], [1], [4097]])
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_a_transpose_goes_in_patches_whatever_its_edges(symbolic):
+    def function(a, b, c):
+        return a.T + 1, b.permute(2, 0, 1) * 2, c.T.astype("int8")
+
+    arrays = whole_numbers(36, 21), whole_numbers(3, 11, 16), whole_numbers(259, 301)
+    agree(gpu(), function, *arrays, symbolic=symbolic)
+    fast = mt.specialize(lambda x: x.T + 1, mt.Spec((1024, 9)), backend=gpu())
+    assert [each.tasks for each in fast._build.dispatches(0, {})] == [16]  # 9 rows are two patches of 8
