@@ -187,6 +187,12 @@ def test_new_sizes_are_no_new_shaders(own):
     assert own.gpu.counts["pipelines"] == before
 
 
+def test_many_tensors_are_joined_by_a_few_shaders(own):
+    arrays = [np.full((2, length), length, "float32") for length in range(101)]
+    assert_array_equal(mt.concatenate([mt.tensor(x, backend=own) for x in arrays], 1), np.concatenate(arrays, 1))
+    assert own.gpu.counts["pipelines"] < 50
+
+
 def test_threads_share_a_device():
     backend, results = gpu(), {}
     fast = mt.specialize(lambda x: (x * 2).sum(), mt.Spec("n"), backend=backend)

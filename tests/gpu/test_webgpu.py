@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import monotensor as mt
+from monotensor import nn
 from tests.gpus import PORTABLE, WHOLE, gpu
 from tests.paths import GPU_COMPILED, GPU_EAGER, GPU_PORTABLE, Path
 
@@ -118,3 +119,10 @@ def test_a_loop_that_the_driver_ends_is_an_error_and_never_a_wrong_value():
         assert_allclose(mt.attention(q, v * 0, v), [[(keys - 1) / 2]] * 2, rtol=1e-3)
     except mt.BackendError as error:
         assert backend.metadata()["software"] and "65535" in str(error)
+
+
+def test_roundings_stay_where_the_driver_compiles_again_with_the_uniforms_as_constants():
+    rng = np.random.default_rng(0)
+    x, weight = rng.standard_normal((72, 384), "float32"), mt.tensor(rng.standard_normal((384, 1536), "float32") / 20)
+    fast = mt.specialize(lambda x: nn.gelu(x @ weight), mt.Spec(("n", 384)), backend=gpu())
+    assert_allclose(fast(x), nn.gelu(mt.tensor(x) @ weight), atol=1e-5)

@@ -27,6 +27,7 @@ from monotensor.tensors.symbolic import Shape
 from monotensor.tensors.tensor import AnyTensor, Tensor
 
 _KEPT_NUMBERS = 256  # on the device, so that `x * 2` sends nothing
+_MOST_JOINED = 4  # tensors at once, each of which takes a shader. More are joined as a tree, which copies them again
 
 
 def _holders(x: Any) -> tuple[int, ...]:
@@ -112,6 +113,10 @@ class Wgpu(Backend):
         if op is Backend.reshape:
             array = self.unwrap(operands[0])
             return self.wrap(DeviceArray(array.memory, attributes["shape"], array.dtype, array.checks))
+        if op is Backend.concat and len(operands) > _MOST_JOINED:
+            step = -(-len(operands) // _MOST_JOINED)
+            groups = [operands[start : start + step] for start in range(0, len(operands), step)]
+            operands = tuple(self.apply(op, *some, **attributes) if len(some) > 1 else some[0] for some in groups)
         return self.wrap(self._operations.run(op, operands, attributes))
 
     def reserve(self, values: list[AnyTensor], shared: Collection[int]) -> list[AnyTensor]:

@@ -154,7 +154,7 @@ def render(
     r = _Renderer(procedure, target)
     body, spell = list(r.block(procedure.body, "  ")), r.spell
     fields = "".join(f", {register}: i32" for _, register in procedure.sizes)
-    head = [f"struct Sizes {{ zero: u32, tasks: u32{fields} }}", "@group(0) @binding(0) var<uniform> sizes: Sizes;"]
+    head = [f"struct Sizes {{ tasks: u32{fields} }}", "@group(0) @binding(0) var<uniform> sizes: Sizes;"]
     bindings: list[tuple[int | str, bool]] = []
 
     def bind(role: int | str, writes: bool, name: object, kind: str) -> None:
@@ -189,7 +189,7 @@ def render(
         start.append("let thread = local_invocation_index;")
     status = "atomicLoad(&status)" if r.fails else "status"
     start += [
-        "let zero = sizes.zero;",
+        "let zero = num_workgroups.z - 1u;",  # no uniform would do: Mesa compiles again with those as constants
         "let task = workgroup_id.y * num_workgroups.x + workgroup_id.x;",  # one axis has at most 65535
         "if task >= sizes.tasks { return; }",
         *[f"if {status} {'==' if if_failed else '!='} 0u {{ return; }}"] * (if_failed is not None),

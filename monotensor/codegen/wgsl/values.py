@@ -1,8 +1,8 @@
 """Spells the types, constants and operations of loop IR in WGSL.
 
 WGSL lets a driver assume that no value is NaN or infinite, and rewrite arithmetic as if it were exact: Mesa turns
-`x * 0` and `x - x` into 0, and `(x + y) - y` into `x`. So a float result is *sealed*, by adding to its bits a uniform
-that happens to be zero. No driver can see through that, and each operation is rounded as it was written. Only chains
+`x * 0` and `x - x` into 0, and `(x + y) - y` into `x`. So a float result is *sealed*, by adding to its bits a zero
+that only the dispatch knows. No driver sees through that, and each operation is rounded as it was written. Only chains
 of `fma`, which are products and polynomials, are left open.
 """
 

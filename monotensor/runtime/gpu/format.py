@@ -1,7 +1,7 @@
 """What the generator and the GPU runtime agree on: a program's code as JSON data, and the formulas in it.
 
-Every element takes at least a word on the device. A shader's first binding is its uniforms: a zero, the number of
-tasks, and then its sizes.
+Every element takes at least a word on the device. A shader's first binding is its uniforms: the number of tasks,
+and then its sizes. Every dispatch is one workgroup deep, from which the shader gets a zero.
 """
 
 import math

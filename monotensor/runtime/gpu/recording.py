@@ -111,7 +111,7 @@ class Sized:
             bindings = self.code["shaders"][each["shader"]]["bindings"]
             roles = tuple((x, 0) if isinstance(x, str) else tuple(places[x][0]) for x, _ in bindings)
             for turn in range(times):
-                values = (0, tasks, *[known.get(name, turn) for name in each["sizes"]])
+                values = (tasks, *[known.get(name, turn) for name in each["sizes"]])
                 yield Dispatch(step["name"], each["shader"], roles, tasks, values, each["is_split"])
 
 
@@ -125,7 +125,7 @@ class Recording:
         table = np.zeros((len(rows), _WORDS), np.int32)
         for number, row in enumerate(rows):
             if len(row) > _WORDS:
-                raise BackendError(f"a GPU kernel takes at most {_WORDS - 2} run-time sizes; fix some in the Spec")
+                raise BackendError(f"a GPU kernel takes at most {_WORDS - 1} run-time sizes; fix some in the Spec")
             table[number, : len(row)] = row
         self._uniforms = Memory(sized.device, table.nbytes, "the sizes of the dispatches", UNIFORM).write(table)
         self._roles = list(
