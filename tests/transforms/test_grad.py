@@ -310,6 +310,16 @@ def test_eager_code_may_call_a_program_on_constants():
         slope(features)(X)
 
 
+def test_a_program_keeps_no_history_that_its_gradient_does_not_read():
+    def loss(x):
+        (total, _), _ = mt.scan(lambda c, a: ((c[0] * 0.5 + a, c[1].sin() + a), c[1]), (0.0, mt.zeros(1000)), x)
+        return total
+
+    program = mt.specialize(mt.grad(loss), mt.Spec((500,)))
+    assert program(np.ones(500, "float32"))[-2:].tolist() == [0.5, 1]
+    assert sum(program.memory_ledger().values()) < 10_000
+
+
 def test_jit_inside_and_outside():
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 1))
     x, results = mt.tensor(normal(6, 4)), []

@@ -8,6 +8,7 @@ from monotensor.codegen.passes.folding import fold_constants
 from monotensor.codegen.passes.heads import place_heads
 from monotensor.codegen.passes.hoisting import hoist_packing, hoist_products
 from monotensor.codegen.passes.products import merge_siblings, pack_weights, unpad_weights
+from monotensor.codegen.passes.pruning import prune_control_flow
 from monotensor.codegen.passes.recovery import recover
 from monotensor.codegen.passes.simplify import simplify
 from monotensor.codegen.passes.splitting import split_sums
@@ -15,6 +16,7 @@ from monotensor.tensors.backend import Backend
 from monotensor.tensors.graph import Graph
 
 PASSES = (
+    prune_control_flow,
     recover,
     simplify,
     fold_constants,
