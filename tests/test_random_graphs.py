@@ -10,7 +10,9 @@ from hypothesis import HealthCheck, Phase, given, note, seed, settings
 from hypothesis import strategies as st
 
 import monotensor as mt
+from monotensor.artifacts.deployment import Deployment
 from monotensor.tensors.tracer import Tracer
+from tests.artifacts.emulated import FOREIGN, EmulatedPath
 from tests.gpus import PORTABLE, WHOLE, gpu
 from tests.guard_pages import call_guarded
 from tests.paths import TARGETS
@@ -44,14 +46,17 @@ def _oracle(recipe, arrays, rng):
         yield want.numpy(), _MARGIN * max(_largest(x - want) for x in disturbed)
 
 
-def check_random_graph(random, report=note, gpus=()):
+def check_random_graph(random, report=note, gpus=(), emulated=None):
     drawing = Drawing(random)
     recipe, rng = drawing.draw(), np.random.default_rng(random.getrandbits(32))
     assert not drawing.tracer.assumptions.solved
     specs = [spec for spec, _ in recipe.inputs.values()]
     programs = {name: mt.specialize(recipe, *specs, backend=gpu(name)) for name in gpus}
-    programs = programs or {target: mt.specialize(recipe, *specs, target=target) for target in TARGETS[:2]}
-    report(next(iter(programs.values())).explain("graph"))
+    if emulated:
+        programs = {emulated: EmulatedPath(Deployment(emulated)).prepare(recipe, *specs)}
+    else:
+        programs = programs or {target: mt.specialize(recipe, *specs, target=target) for target in TARGETS[:2]}
+        report(next(iter(programs.values())).explain("graph"))
     turns = [(LARGEST_RUN_SIZE, 5), (0, 3), (1, 1), (2, 0), (16, 17), rng.integers(1, LARGEST_RUN_SIZE, 2).tolist()]
     for turn in turns if drawing.dims else turns[:1]:
         sizes = {dim.name: max(size, dim.low) for dim, size in zip(drawing.dims, turn, strict=False)}
@@ -59,7 +64,7 @@ def check_random_graph(random, report=note, gpus=()):
         expected = list(_oracle(recipe, arrays, rng))
         for target, program in programs.items():
             results = program(*arrays)
-            if not gpus:
+            if not gpus and not emulated:
                 call_guarded(program, arrays, results)
             for number, (got, (want, allowed)) in enumerate(zip(results, expected, strict=True)):
                 label = f"result {number} on {target} at {sizes}"
@@ -88,6 +93,14 @@ def test_a_few_random_graphs(random):
 @given(st.randoms(use_true_random=True))
 def test_many_random_graphs(random):
     check_random_graph(random)
+
+
+@pytest.mark.full
+@seed(5)
+@_sweep(50)
+@given(st.randoms(use_true_random=True))
+def test_random_graphs_on_other_machines(random):
+    check_random_graph(random, emulated=random.choice(FOREIGN))
 
 
 @seed(3)

@@ -29,6 +29,7 @@ class Target:
     tile_rows: int = (
         6  # of a product. With 4 vectors of 32 registers or 2 of 16, the most multiplications for each load
     )
+    tile_vectors: int = 16  # the most in each row of a tile, however few its rows
     has_fma: bool = False
     has_scale: bool = False  # an instruction for x * 2**n
     has_rounding: bool = True  # instructions for floor, ceil, trunc and round
@@ -111,6 +112,7 @@ WASM32 = Target(
     "generic",
     "+simd128",
     tile_rows=4,  # engines keep all of a step's loads in registers at once, and on x86 have only 15
+    tile_vectors=6,
     flushes=False,
     index_bits=32,
 )

@@ -45,6 +45,7 @@ class EmulatedPath:
 
     deployment: Deployment
     symbolic: bool = False
+    slack = 0
 
     def __str__(self):
         words = (self.deployment.target, self.deployment.cpu, self.deployment.features)

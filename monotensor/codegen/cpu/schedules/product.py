@@ -113,7 +113,7 @@ class _Task:
 
         # A tile of few rows is wider, so that it still has enough sums in flight to hide the latency of each.
         room = (k.target.vector_registers - 2) // (rows + 1) if rows > 1 else k.target.vector_registers // 2
-        span = min(lanes << max(room, 1).bit_length() - 1, PANEL)
+        span = min(lanes * min(1 << max(room, 1).bit_length() - 1, k.target.tile_vectors), PANEL)
         if not isinstance(self.width, int):
             with k.loop(ceil_div(self.width, lanes)) as step:
                 fill([Strip(step * lanes, lanes, k.first_lanes(self.width - step * lanes, lanes))], None)
