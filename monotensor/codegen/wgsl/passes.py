@@ -7,6 +7,7 @@ from monotensor.codegen.passes.convolutions import fold_scales, lower_convolutio
 from monotensor.codegen.passes.folding import fold_constants, folding
 from monotensor.codegen.passes.hoisting import hoist_products
 from monotensor.codegen.passes.products import merge_siblings
+from monotensor.codegen.passes.pruning import prune_control_flow
 from monotensor.codegen.passes.recovery import recover
 from monotensor.codegen.passes.rewrite import Rewriter, rewrite
 from monotensor.codegen.passes.simplify import WINDOWED, expand, tidy
@@ -90,6 +91,7 @@ def _virtual_padding(t: Rewriter, node: Node) -> AnyTensor | None:
 
 
 PASSES = (
+    prune_control_flow,
     recover,
     _simplify,
     order_scatters,
