@@ -219,12 +219,14 @@ if TYPE_CHECKING:
     from monotensor.runtime.session import Session
     from monotensor.training import History, accuracy, evaluate, fit
     from monotensor.transforms.jit import Jitted, jit
+    from monotensor.transforms.kernel import Kernel, kernel
     from monotensor.transforms.specialize import specialize
     from monotensor.transforms.specialized import Specialized
 else:
     # The compiler is imported when it is first asked for, which keeps `import monotensor` quick.
     _LATE = {
         **dict.fromkeys(["History", "accuracy", "evaluate", "fit"], "training"),
+        **dict.fromkeys(["Kernel", "kernel"], "transforms.kernel"),
         "Wgpu": "backends.wgpu",
         "Jitted": "transforms.jit",
         "jit": "transforms.jit",
@@ -261,6 +263,7 @@ __all__ = [
     "IntTensorOps",
     "Jitted",
     "K",
+    "Kernel",
     "ModuleOps",
     "NaNError",
     "NdArray",
@@ -385,6 +388,7 @@ __all__ = [
     "jacobian",
     "jit",
     "jvp",
+    "kernel",
     "kron",
     "layer_norm",
     "lerp",

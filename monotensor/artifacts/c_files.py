@@ -13,7 +13,7 @@ from monotensor.runtime.status import FIRST_GUARD
 
 _TYPES = {"bool": "bool", "float32": "float", "float64": "double"}
 _BUILD = {
-    "linux": "cc example.c -L. -l{name} -pthread -Wl,-rpath,'$ORIGIN' -o example && ./example",
+    "linux": "cc example.c -L. -l{name} -pthread -lm -Wl,-rpath,'$ORIGIN' -o example && ./example",
     "macos": "cc example.c -L. -l{name} -Wl,-rpath,@loader_path -o example && ./example",
     "windows": "cl example.c {name}.lib && example",
 }

@@ -27,6 +27,7 @@ STATUSES = {
         f"the workspace or the state is null, or the state is not aligned to {ALIGNMENT} bytes; use aligned_alloc",
     ),
     status.BAD_THREADS: ("BAD_THREADS", f"the number of threads must be from 1 to {MOST_THREADS}"),
+    status.KERNEL_FAILED: ("KERNEL_FAILED", "a Numba kernel raised an exception"),
 }
 
 

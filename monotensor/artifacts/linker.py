@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from monotensor.artifacts.zig import zig
+from monotensor.codegen.cpu.llvm.linking import C_LIBRARY
 from monotensor.codegen.cpu.llvm.system import KERNEL32
 from monotensor.codegen.plan import Plan
 from monotensor.codegen.target import ALIGNMENT, System, Target
@@ -82,6 +83,7 @@ class Linker:
     target: Target
     scratch: Path
     exports: Sequence[str]
+    has_routines: bool = False  # which, unlike generated code, may call the C library's maths
 
     def link(self, interface: str, programs: Sequence[bytes], weight_bytes: int) -> list[Path]:
         """Make `name/` hold the libraries. `interface` is LLVM IR. Gives the object files that hold the code."""
@@ -103,6 +105,7 @@ class Linker:
             self._zig("ar", "rcsD", f"{self.name}/lib{self.name}.a", *objects)
         match self.target.system:
             case "linux":
+                objects += [self._maths_stub()] if self.has_routines else []
                 self._zig("ld.lld", *_ELF_OPTIONS, f"--soname={Path(library).name}", *objects, "-o", library)
             case "wasm":
                 exports = [f"--export={symbol}" for symbol in (*self.exports, "__heap_base")]
@@ -119,6 +122,13 @@ class Linker:
     def _zig(self, *arguments: str) -> None:
         zig(self.scratch, *arguments)
 
+    def _maths_stub(self) -> str:
+        """An empty library that makes ours load the system's libm. musl takes that name for its own."""
+        (self.scratch / "stub.s").write_text("")
+        self._zig("clang", *compile_options(self.target), "-c", "stub.s")
+        self._zig("ld.lld", "-shared", "--soname=libm.so.6", "stub.o", "-o", "stub.so")
+        return "stub.so"
+
     def _weights_source(self, weight_bytes: int) -> str:
         system = self.target.system
         symbol = "_" * (system == "macos") + library_symbol(self.name, WEIGHTS)
@@ -133,10 +143,10 @@ class Linker:
 
     def _link_dll(self, objects: Sequence[str], library: str) -> None:
         """Without a C runtime, so the function that picks the variant is the DLL's own entry point."""
-        (self.scratch / "kernel32.def").write_text(
-            "\n".join(["LIBRARY kernel32.dll", "EXPORTS", *KERNEL32, "__chkstk"])
-        )
-        self._zig("dlltool", "-m", "i386:x86-64", "-d", "kernel32.def", "-l", "kernel32.lib")
+        imports = {"kernel32": (*KERNEL32, "__chkstk")} | ({"ucrtbase": C_LIBRARY} if self.has_routines else {})
+        for dll, symbols in imports.items():
+            (self.scratch / f"{dll}.def").write_text("\n".join([f"LIBRARY {dll}.dll", "EXPORTS", *symbols]))
+            self._zig("dlltool", "-m", "i386:x86-64", "-d", f"{dll}.def", "-l", f"{dll}.lib")
         options = ["/dll", "/nodefaultlib", "/Brepro", f"/entry:{library_symbol(self.name, ON_LOAD)}"]
         exports = [f"/export:{symbol}" for symbol in self.exports]
-        self._zig("lld-link", *options, *exports, *objects, "kernel32.lib", f"/out:{library}")
+        self._zig("lld-link", *options, *exports, *objects, *[f"{dll}.lib" for dll in imports], f"/out:{library}")

@@ -19,9 +19,11 @@ from monotensor.artifacts.zig import require_linker
 from monotensor.backends.ndarray.native import program_object
 from monotensor.codegen.cpu.llvm.entry import render_program
 from monotensor.codegen.cpu.llvm.toolchain import assembly, loaded_bytes
+from monotensor.codegen.kernels.calls import Call
 from monotensor.codegen.manifest import manifest
 from monotensor.codegen.plan import Plan
 from monotensor.runtime.artifact import LEDGER, MANIFEST, variant_prefix
+from monotensor.runtime.errors import BackendError
 
 _MODULE = '''\
 """{name}: a program specialised by monotensor. It needs only NumPy; manifest.json has its signature."""
@@ -46,6 +48,10 @@ def build_package(
     targets, target = deployment.variants, deployment.variants[-1]
     for entry in plan.source.entries:
         check_entry_name(entry.name, target)
+    kernels = [launch.kernel for entry in plan.entries for launch in entry.launches]
+    routines = [kernel.routine for kernel in kernels if isinstance(kernel, Call)]
+    if collective := [routine for routine in routines if routine.is_collective]:
+        raise BackendError(f"{collective[0]} needs the other processes of this job, so it cannot be saved in a program")
     require_linker()
     programs = []
     for variant in targets:
@@ -60,7 +66,8 @@ def build_package(
     build.update(b"".join(programs))
     facts: dict[str, Any] = _describe(plan, name, deployment) | {"build": build.hexdigest()}
     interface = Interface(facts, targets)
-    objects = Linker(name, target, scratch, interface.exports).link(str(interface.module), programs, plan.weight_bytes)
+    linker = Linker(name, target, scratch, interface.exports, bool(routines))
+    objects = linker.link(str(interface.module), programs, plan.weight_bytes)
 
     code_bytes, stack_bytes = (package / facts["library"]).stat().st_size - plan.weight_bytes, None
     if target.system == "bare":  # an archive is mostly names and relocations, which stay out of the firmware

@@ -17,9 +17,10 @@ from monotensor.codegen.steps import Check, Launch
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.control import WHILE
 from monotensor.tensors.graph import CONSTANT, INPUT, PROJECT, Graph, Node
+from monotensor.tensors.routines import CALL
 from monotensor.tensors.symbolic import product, same
 
-_MAY_FAIL = (Backend.gather, Backend.dynamic_slice, *UPDATES, Backend.attention, WHILE)  # a while loop has a check
+_MAY_FAIL = (Backend.gather, Backend.dynamic_slice, *UPDATES, Backend.attention, CALL, WHILE)  # a while loop checks
 _NEIGHBOURS = 6  # of the kernels that read a value, how many of the latest are tried for a merge
 
 

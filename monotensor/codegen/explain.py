@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias, get_args
 from monotensor.codegen.cpu.llvm.entry import render_program
 from monotensor.codegen.cpu.llvm.toolchain import assembly
 from monotensor.codegen.cpu.schedules import schedule
+from monotensor.codegen.kernels.calls import Call
 from monotensor.codegen.plan import EntryPlan, Plan
 from monotensor.codegen.steps import Branch, Check, Launch, Loop, Place, Step
 from monotensor.codegen.target import Target
@@ -22,6 +23,7 @@ def summary(launch: Launch) -> str:
     """A launch's kind, its result, and the operations that it does."""
     counts = Counter(x.op.name for x in launch.fused if not isinstance(x.op, View) and x.op is not Backend.full)
     work = ", ".join(name if count == 1 else f"{name} ×{count}" for name, count in counts.items())
+    work = launch.kernel.routine.name if isinstance(launch.kernel, Call) else work
     more = f" and {count} more" if (count := len(launch.kernel.writes)) else ""
     return f"{type(launch.kernel).__name__} {launch.target.type}{more}: {work or launch.target.op}"
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from monotensor.codegen.cut import Cut, nodes_within
+from monotensor.codegen.kernels.calls import Call
 from monotensor.codegen.kernels.kinds import Product, RowWise
 from monotensor.codegen.kernels.scratch import stages
 from monotensor.codegen.memory import aligned, byte_size
@@ -15,6 +16,7 @@ from monotensor.codegen.undo import saved, undoing, updates_between
 from monotensor.tensors.control import COND, SCAN, WHILE
 from monotensor.tensors.graph import CONSTANT, INPUT, PROJECT, Graph, Node
 from monotensor.tensors.ops import Type
+from monotensor.tensors.routines import CALL
 from monotensor.tensors.symbolic import Dim, Size, product, same
 
 
@@ -103,6 +105,10 @@ class Stepper:
     def _control(self, node: Node, operands: list[Place], taken: dict[int, Place]) -> list[Step]:
         """`taken` has the place of each result that something uses."""
         bodies: tuple[Graph, ...] = node.attributes["bodies"]
+        if node.op is CALL:
+            kernel = Call.of(node, on_gpu=self._bindings is not None)
+            result = Node(CALL, (), {}, kernel.fit.shape, kernel.buffers[0])
+            return [Launch(kernel, (taken[0], *operands), result, (), "a routine writes it")]
         if node.op is COND:
             wanted = [replace(body, outputs=tuple(body.outputs[index] for index in taken)) for body in bodies]
             if_true, if_false = (tuple(self.steps(body, operands[1:], list(taken.values()))) for body in wanted)

@@ -98,6 +98,8 @@ class Entry:
     def _raise_if_failed(self, code: int) -> None:
         if code == status.INDEX_OUT_OF_RANGE:
             raise BoundsError(f"an index, or attention's kv_length, is out of range in {self._signature['name']}")
+        if code == status.KERNEL_FAILED:
+            raise BackendError(f"a kernel raised an exception in {self._signature['name']}; an eager call shows which")
 
     def _checked(self, args: tuple[Any, ...], named: dict[str, Any], out: Any) -> Any:
         signature = self._signature

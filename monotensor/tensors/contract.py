@@ -16,6 +16,7 @@ from monotensor.tensors import (
     gradients,
     neural_gradients,
     recurrence,
+    routines,
     rules,
     window_gradients,
     windows,
@@ -233,6 +234,8 @@ class ModuleOps(TensorOps):
     correlate = Op(window_gradients.correlate, window_gradients.plain_correlate)  # the gradient of `conv`'s weight
     unpool = Op(window_gradients.unpool, window_gradients.plain_unpool)  # that of `pool`
     lstm = Op(recurrence.lstm, recurrence.plain_lstm, gradient=neural_gradients.lstm, batching=batching.lstm)
+
+    invoke = routines.INVOKE  # a user's kernel
 
     attention: Op[...] = Op(
         rules.attention, plain_attention, gradient=neural_gradients.attention, batching=batching.attention

@@ -1,11 +1,11 @@
 """`Specialized`: a compiled program with its default session, and the means to look into it."""
 
 import os
+import uuid
 from copy import deepcopy
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, final
 
 import numpy as np
@@ -18,7 +18,7 @@ from monotensor.codegen.explain import Stage, signature_of
 from monotensor.codegen.plan import Plan
 from monotensor.codegen.source import Source
 from monotensor.codegen.target import best_here, runs_here, variants
-from monotensor.runtime.errors import BackendError, DTypeError, OptionError, ShapeError, TraceError
+from monotensor.runtime.errors import DTypeError, OptionError, ShapeError, TraceError
 from monotensor.runtime.gpu.arrays import DeviceArray
 from monotensor.runtime.session import Session
 from monotensor.runtime.signature import Array
@@ -26,6 +26,8 @@ from monotensor.tensors.backend import Backend
 from monotensor.tensors.dispatch import TRANSFORM, Transform
 from monotensor.tensors.functions.operands import as_shape, is_tensor
 from monotensor.tensors.tensor import AnyTensor
+from monotensor.transforms.copies import ARRIVED, Build
+from monotensor.transforms.sessions import LocalSession
 
 _MICROCONTROLLER_BYTES = 16 << 20  # of weights, up to which the traced graph is kept for saving to one
 _PROFILED_CALLS = 15
@@ -63,25 +65,23 @@ class Profile:
 
 
 @final
-class Specialized(Session):
+class Specialized(LocalSession):
     """What `mt.specialize` gives. Call it with NumPy arrays or with tensors, by position or by name, and `out=`."""
 
     def __init__(
-        self, source: Source, backend: NdArray | Wgpu, target: str | None = None, traced: Source | None = None
+        self, source: Source | Build, backend: NdArray | Wgpu, target: str | None = None, traced: Source | None = None
     ) -> None:
         self._backend, self._target_name = backend, target
-        self._held: NativeBuild | GpuBuild | None
-        if isinstance(backend, Wgpu):
-            self._held = GpuBuild(source, backend.gpu, backend.target, backend.tuner(backend.target))
-        else:
-            self._held = NativeBuild(source, best_here(target or "native"), backend.threads)
+        self._token = uuid.uuid4().hex  # which its copies have too, in any process
+        self._held: Build | None
+        self._held = _compiled(source, backend, target) if isinstance(source, Source) else source
         self._traced = traced if traced and self._held.plan.weight_bytes <= _MICROCONTROLLER_BYTES else None
         super().__init__(
             self._held.program, partial(_tensors_as_arrays, backend if isinstance(backend, Wgpu) else None)
         )
 
     @property
-    def _build(self) -> NativeBuild | GpuBuild:
+    def _build(self) -> Build:
         self._lanes.open()
         assert self._held is not None
         return self._held
@@ -132,17 +132,6 @@ class Specialized(Session):
         counts = {"launches": len(launches), "kernels": len({launch.kernel.key for launch in launches})}
         return deepcopy(dict(program.manifest)) | {"backend": self._backend.name} | counts | self._build.facts()
 
-    @cached_property
-    def njit(self) -> Any:
-        """This function for use inside `@numba.njit` code; with several entry points, an object that has each."""
-        from monotensor.backends.ndarray.njit import as_njit
-
-        build, entries = self._build, enumerate(self._plan.source.entries)
-        if not isinstance(build, NativeBuild):
-            raise BackendError("Numba cannot call a GPU program; specialise with backend='ndarray'")
-        functions = {entry.name: as_njit(build.program, number, self._lanes.state) for number, entry in entries}
-        return next(iter(functions.values())) if len(functions) == 1 else SimpleNamespace(**functions)
-
     def save(
         self,
         folder: str | os.PathLike[str],
@@ -174,12 +163,19 @@ class Specialized(Session):
     def close(self) -> None:
         super().close()
         self._held = self._traced = None
+        ARRIVED.forget(self._token)
 
     def __copy__(self) -> "Specialized":
-        return _unpickled(*self.__reduce__()[1])
+        twin = Specialized(self._build, self._backend, self._target_name, self._traced)
+        twin.set_state(self.get_state())
+        return twin
+
+    def __dask_tokenize__(self) -> object:
+        """Dask names tasks by this, and would otherwise hash the weights."""
+        return self._token, {name: array.tobytes() for name, array in self.get_state().items()}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (self._plan.source, self._backend, self._target_name, self.get_state())
+        return _unpickled, (self._plan.source, self._backend, self._target_name, self.get_state(), self._token)
 
     def __repr__(self) -> str:
         if self._held is None:
@@ -187,9 +183,21 @@ class Specialized(Session):
         return f"Specialized({'; '.join(signature_of(entry) for entry in self._held.plan.entries)})"
 
 
-def _unpickled(source: Source, backend: NdArray | Wgpu, target: str | None, state: dict[str, Array]) -> Specialized:
-    """The graph is compiled again, for whichever CPU or GPU this is."""
-    fits = target is not None and any(map(runs_here, variants(target)))
-    program = Specialized(source, backend, target if fits else None)
+def _compiled(source: Source, backend: NdArray | Wgpu, target: str | None) -> Build:
+    if isinstance(backend, Wgpu):
+        return GpuBuild(source, backend.gpu, backend.target, backend.tuner(backend.target))
+    return NativeBuild(source, best_here(target or "native"), backend.threads)
+
+
+def _unpickled(
+    source: Source, backend: NdArray | Wgpu, target: str | None, state: dict[str, Array], token: str | None = None
+) -> Specialized:
+    """The graph is compiled again, for whichever CPU or GPU this is. Copies for the CPU share one compile."""
+    target = target if target is not None and any(map(runs_here, variants(target))) else None
+    make = partial(_compiled, source, backend, target)
+    program = Specialized(
+        ARRIVED.get(token, make) if token and isinstance(backend, NdArray) else source, backend, target
+    )
+    program._token = token or program._token
     program.set_state(state)
     return program

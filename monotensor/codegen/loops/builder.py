@@ -290,6 +290,9 @@ class Builder:
     def fail(self, status: int) -> None:
         self._body.append(ir.Fail(status))
 
+    def call(self, name: str, code: str, buffers: Sequence[Buffer], numbers: Sequence[Size]) -> None:
+        self._body.append(ir.Call(name, code, tuple(buffers), tuple(map(self.size, numbers))))
+
     # Control flow
 
     @contextmanager

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Literal, TypeAlias
 
 from monotensor.tensors.dtypes import DType
@@ -113,6 +113,16 @@ class Fail:
 
 
 @dataclass(frozen=True, slots=True)
+class Call:
+    """Runs the function `name`, which `code` defines in the renderer's language. It writes buffer 0, and may fail."""
+
+    name: str
+    code: str = field(repr=False)
+    buffers: tuple[Buffer, ...]
+    numbers: tuple[Register, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class Barrier:
     """Waits for every thread of the workgroup, and makes what each has written to shared memory visible."""
 
@@ -141,7 +151,9 @@ class While:
     body: tuple[Statement, ...]
 
 
-Statement: TypeAlias = Constant | Compute | Shuffle | Load | Store | Prefetch | Fail | Barrier | Loop | If | While
+Statement: TypeAlias = (
+    Constant | Compute | Shuffle | Load | Store | Prefetch | Fail | Call | Barrier | Loop | If | While
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -181,7 +193,7 @@ def _lines(body: tuple[Statement, ...], indent: str) -> Iterator[str]:
             case Compute(result, operation, operands):
                 yield f"{indent}{result}: {result.type} = {operation}({', '.join(map(str, operands))})"
             case _:
-                parts = {field.name: getattr(statement, field.name) for field in fields(statement)}
+                parts = {x.name: getattr(statement, x.name) for x in fields(statement) if x.repr}
                 value = parts.pop("result", None)
                 assigned = "" if value is None else f"{value}: {value.type} = "
                 shown = ", ".join(str(part) for part in parts.values() if part is not None and part is not False)
@@ -196,7 +208,7 @@ def verify(procedure: Procedure) -> None:
             if isinstance(statement, While):
                 check((*statement.test, If(statement.condition, statement.body)), set(visible))
                 continue
-            for name in (field.name for field in fields(statement) if field.name not in ("result", "body")):
+            for name in (x.name for x in fields(statement) if x.name not in ("result", "body")):
                 part = getattr(statement, name)
                 for used in part if isinstance(part, tuple) else (part,):
                     assert not isinstance(used, Register | Buffer) or used in visible, f"{used} is not in scope"

@@ -41,6 +41,7 @@ class _Renderer:
         self.accesses: dict[ir.Buffer, list[ir.Load | ir.Store]] = defaultdict(list)
         self.operations: set[str] = set()
         self.fails = self.watches_loops
+        self.calls = [x for x in _statements(procedure.body) if isinstance(x, ir.Call)]
         zeros = set()
         for x in _statements(procedure.body):
             match x:
@@ -52,6 +53,9 @@ class _Renderer:
                     zeros.add(result)
                 case ir.Fail():
                     self.fails = True
+                case ir.Call(buffers=buffers):
+                    self.accesses |= {buffer: [] for buffer in buffers}
+                    self.fails |= "&status" in x.code
         own = [x for x in procedure.locals if not x.shared and not x.contents and x in self.accesses]
         # Scratch that is only ever taken whole is a plain variable.
         self.cells = {
@@ -124,6 +128,8 @@ class _Renderer:
                     yield from (indent + line for line in self.stores(statement))
                 case ir.Fail(status):
                     yield f"{indent}atomicMax(&status, {status}u);"
+                case ir.Call(name, _, _, numbers):
+                    yield f"{indent}{name}({', '.join(map(str, numbers))});"
                 case ir.Barrier():
                     yield f"{indent}workgroupBarrier();"
                 case ir.If(condition, inner):
@@ -162,6 +168,7 @@ def render(
         access = "read_write" if writes else "read"
         head.append(f"@group(0) @binding({len(bindings)}) var<storage, {access}> {name}: {kind};")
 
+    writable = [*writable, *[call.buffers[0] for call in r.calls]]
     for buffer in (x for x in procedure.buffers if x in r.accesses):
         writes = buffer in writable or any(isinstance(access, ir.Store) for access in r.accesses[buffer])
         bind(roles[buffer], writes, buffer, r.array(buffer))
@@ -198,7 +205,7 @@ def render(
     parameters = ", ".join(f"@builtin({name}) {name}: {kind}" for name, kind in builtins.items())
     main = [f"@compute @workgroup_size({threads})", f"fn main({parameters}) {{", *[f"  {x}" for x in start], *body, "}"]
     wide = [dtype for dtype in spell.dtypes if dtype.itemsize == 8]
-    helpers = [pairs.FUNCTIONS] * any("pair_" in line for line in body)
+    helpers = [pairs.FUNCTIONS] * any("pair_" in line for line in body) + [call.code for call in r.calls]
     return {
         "code": "\n".join([*head, *helpers, *main, ""]),
         "bindings": bindings,

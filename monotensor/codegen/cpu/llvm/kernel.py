@@ -107,6 +107,10 @@ class _Renderer:
                     f.call("void", "llvm.prefetch.p0", self.address(buffer, offset), *read_to_second_level)
                 case ir.Fail(status):
                     f.store(f.number(status, "i32"), self.status)
+                case ir.Call(name, code, buffers, numbers):
+                    f.module.linked[name] = code
+                    given = f.call("i32", name, *[values[x] for x in buffers], *[values[x] for x in numbers])
+                    f.store(f.load("i32", self.status) | given, self.status)
                 case ir.Loop(counter, start, stop, inner):
                     with f.loop(values[start], values[stop]) as values[counter]:
                         self.block(inner)

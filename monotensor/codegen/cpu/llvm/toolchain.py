@@ -1,6 +1,7 @@
 """The one typed wrapper around llvmlite: LLVM IR to an object file, and an object file to code in this process."""
 
 import weakref
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import cache
 from typing import Any
@@ -28,23 +29,64 @@ def _machine(target: Target) -> Any:
     return family.create_target_machine(target.cpu, target.features, opt=2, **options)
 
 
-def _emit(source: str, target: Target, form: str) -> Any:
+def _parsed(stack: ExitStack, *sources: str) -> list[Any]:
+    context = stack.enter_context(_llvm().create_context())  # the global one never frees what was parsed in it
+    modules = [stack.enter_context(_llvm().parse_assembly(source, context)) for source in sources]
+    for module in modules:
+        module.verify()
+    return modules
+
+
+def _tidy(stack: ExitStack, module: Any, machine: Any) -> None:
+    """The loops arrive vectorised and unrolled as they should be, so LLVM only tidies them."""
     llvm = _llvm()
+    tuning = stack.enter_context(llvm.create_pipeline_tuning_options(speed_level=1))
+    tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
+    builder = stack.enter_context(llvm.create_pass_builder(machine, tuning))
+    passes = builder.getModulePassManager()
+    passes.run(module, builder)
+    llvm.ffi.lib.LLVMPY_DisposeNewModulePassManger(passes)  # its `close` frees nothing
+    passes.detach()
+
+
+def _emit(source: str, target: Target, form: str) -> Any:
     with ExitStack() as stack:
-        # A context of its own: the global one never frees what was parsed in it.
-        module = llvm.parse_assembly(source, stack.enter_context(llvm.create_context()))
-        stack.enter_context(module).verify()
+        module = _parsed(stack, source)[0]
         machine = stack.enter_context(_machine(target))
         module.data_layout = str(machine.target_data)
-        # The loops arrive vectorised and unrolled as they should be, so LLVM only tidies them.
-        tuning = stack.enter_context(llvm.create_pipeline_tuning_options(speed_level=1))
-        tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
-        builder = stack.enter_context(llvm.create_pass_builder(machine, tuning))
-        passes = builder.getModulePassManager()
-        passes.run(module, builder)
-        llvm.ffi.lib.LLVMPY_DisposeNewModulePassManger(passes)  # its `close` frees nothing
-        passes.detach()
+        _tidy(stack, module, machine)
         return getattr(machine, f"emit_{form}")(module)
+
+
+def isolated(sources: Sequence[str], function: str) -> tuple[str, list[str]]:
+    """One module with only what a function uses, and the symbols that it lacks. Equal code gives equal text."""
+    with ExitStack() as stack:
+        module, *others = _parsed(stack, *sources)
+        for other in others:
+            other.triple, other.data_layout = module.triple, module.data_layout
+            module.link_in(other, preserve=True)
+        for value in (*module.functions, *module.global_variables):
+            if not value.is_declaration and value.name != function:
+                value.linkage = "internal"
+        _tidy(stack, module, stack.enter_context(_machine(host_target())))
+        values = [*module.functions, *module.global_variables]
+        for number, value in enumerate(values):  # Numba's names hold addresses, and count what it has compiled
+            if not value.is_declaration and value.name != function:
+                value.name = f"{function}.{number}"
+        return str(module), [value.name for value in values if value.is_declaration]
+
+
+def joined(source: str, routines: Mapping[str, str], target: Target) -> str:
+    """A module with the `routine` of each of some others, as an internal function with the name that is its key."""
+    with ExitStack() as stack:
+        module, *others = _parsed(stack, source, *routines.values())
+        module.data_layout = str(stack.enter_context(_machine(target)).target_data)
+        for name, other in zip(routines, others, strict=True):
+            other.triple, other.data_layout = module.triple, module.data_layout
+            other.get_function("routine").name = name
+            module.link_in(other, preserve=True)
+            module.get_function(name).linkage = "internal"
+        return str(module)
 
 
 def object_code(source: str, target: Target) -> bytes:

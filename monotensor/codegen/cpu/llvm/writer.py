@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from monotensor.codegen.cpu.llvm.toolchain import joined
 from monotensor.codegen.target import Target
 
 
@@ -50,6 +51,7 @@ class Module:
         self._declared: dict[str, str] = {}
         self._globals: list[str] = []
         self.exported: list[str] = []  # the names of such functions
+        self.linked: dict[str, str] = {}  # modules that define `routine`, by the name that it has here
 
     def function(
         self, name: str, result: str, parameters: Sequence[str], *, exported: bool = False, attributes: str = ""
@@ -69,7 +71,8 @@ class Module:
     def __str__(self) -> str:
         declared = [text for name, text in self._declared.items() if name not in self._functions]
         parts = [f'target triple = "{self.target.triple}"', *self._globals, *declared, *self._functions.values()]
-        return "\n".join([*map(str, parts), f"attributes #0 = {{ {_shared_attributes(self.target)} }}", ""])
+        text = "\n".join([*map(str, parts), f"attributes #0 = {{ {_shared_attributes(self.target)} }}", ""])
+        return joined(text, self.linked, self.target) if self.linked else text
 
 
 def _shared_attributes(target: Target) -> str:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from monotensor.codegen.cpu.schedules.attention import schedule_attention
+from monotensor.codegen.cpu.schedules.calls import schedule_call
 from monotensor.codegen.cpu.schedules.decoding import schedule_decoding
 from monotensor.codegen.cpu.schedules.fourier import schedule_fourier
 from monotensor.codegen.cpu.schedules.maps import schedule_map
@@ -12,6 +13,7 @@ from monotensor.codegen.cpu.schedules.scans import schedule_scan
 from monotensor.codegen.cpu.schedules.scatter import schedule_scatter
 from monotensor.codegen.cpu.schedules.sorting import schedule_ordering
 from monotensor.codegen.cpu.schedules.stencils import schedule_depthwise, schedule_tiles
+from monotensor.codegen.kernels.calls import Call
 from monotensor.codegen.kernels.kinds import (
     Attention,
     Depthwise,
@@ -54,6 +56,8 @@ def schedule(kernel: Kernel, target: Target) -> Scheduled:
             cycles = schedule_tiles(k, reader, kernel)
         case Fourier():
             cycles = schedule_fourier(k, reader, kernel)
+        case Call():
+            cycles = schedule_call(k, reader, kernel)
         case Scatter():
             cycles = schedule_scatter(k, reader, kernel)
         case RowWise(name="cumulative"):

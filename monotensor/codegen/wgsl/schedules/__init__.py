@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
+from monotensor.codegen.kernels.calls import Call
 from monotensor.codegen.kernels.kinds import Attention, Depthwise, Kernel, Map, Product, Reduce, RowWise, Scatter
 from monotensor.codegen.wgsl.schedules.attention import schedule_attention
+from monotensor.codegen.wgsl.schedules.calls import schedule_call
 from monotensor.codegen.wgsl.schedules.maps import schedule_map
 from monotensor.codegen.wgsl.schedules.product import Tuner, schedule_product
 from monotensor.codegen.wgsl.schedules.reductions import schedule_depthwise, schedule_reduce
@@ -29,6 +31,8 @@ def schedule(kernel: Kernel, target: GpuTarget, bases: Sequence[Size], tuner: Tu
             schedule_scan(out, kernel)
         case RowWise():
             schedule_ordering(out, kernel)
+        case Call():
+            schedule_call(out, kernel)
         case Map() | Scatter():
             schedule_map(out, kernel)
         case _:
