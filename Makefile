@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-full lint bench clean
+.PHONY: demo test test-full lint bench zoo clean
 
 demo: .venv/.core
 	$(BIN)/python examples/demo.py
@@ -21,6 +21,9 @@ lint: .venv/.dev
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+zoo: .venv/.bench
+	$(BIN)/python -m benchmarks.zoo $(ARGS)
 
 clean:
 	rm -rf .venv build dist

@@ -24,6 +24,7 @@ ROOT = Path(__file__).parents[1]
         "docs/gradients.md",
         "docs/vision.md",
         "docs/artifacts.md",
+        "docs/onnx.md",
         "docs/deployment.md",
         "docs/gpu.md",
     ],

@@ -1,5 +1,6 @@
 """The standard's node tests: each passes or is refused, and none gives a wrong value."""
 
+import re
 from collections import Counter
 
 import pytest
@@ -18,12 +19,12 @@ def test_enough_pass_eagerly_and_the_rest_are_refused():
     assert plain[PASSED] >= 1940, plain
 
 
-def specialised(chosen):
+def specialised(chosen, **options):
     outcomes = {}
     for start in range(0, len(chosen), BATCH):
-        outcomes |= node_cases.run_specialised(chosen[start : start + BATCH])
-    lost = [case.name for case in chosen if outcomes[case.name] == REFUSED and node_cases.prepare(case)]
-    assert not [case.name for case in chosen if case.name in lost and is_plain(case)]
+        outcomes |= node_cases.run_specialised(chosen[start : start + BATCH], **options)
+    refused = [case for case in chosen if outcomes[case.name] == REFUSED and is_plain(case)]
+    assert not [case.name for case in refused if node_cases.prepare(case)]
 
 
 def test_a_sample_passes_specialised():
@@ -34,6 +35,13 @@ def test_a_sample_passes_specialised():
 @pytest.mark.parametrize("part", range(PARTS))
 def test_all_pass_specialised(part):
     specialised(cases()[part::PARTS])
+
+
+@pytest.mark.full
+def test_a_sample_passes_with_run_time_sizes():
+    """Left out are those that need some size to be fixed."""
+    chosen = [case for case in cases() if not re.search("expanded|padded_kv|causal_conv|linear_attention", case.name)]
+    specialised(chosen[::11], symbolic=True)
 
 
 def test_the_table_of_operators_is_up_to_date():
