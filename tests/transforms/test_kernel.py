@@ -106,6 +106,20 @@ def test_kernels_match_tensor_code_eagerly_and_in_a_program(backend):
     assert_like_plain(pickle.loads(pickle.dumps(fast))(*inputs()), inputs())
 
 
+def test_transforms_nest_around_a_kernel_under_jit():
+    def nested(decayed):
+        def run(x, rates):
+            each = mt.vmap(mt.grad(lambda row, rate: (decayed(row, rate) ** 2).sum(), argnums=1))(x, rates)
+            looped = mt.scan(lambda row, rate: (decayed(row, rate), None), x[0], rates)[0]
+            return each, looped, mt.jvp(lambda x: decayed(x, rates), (x,), (x,))[1]
+
+        return run
+
+    x, rates, _ = map(mt.tensor, inputs())
+    for got, want in zip(mt.jit(nested(decayed))(x[0], rates), nested(plain_decayed)(x[0], rates), strict=True):
+        assert_allclose(got, want, rtol=1e-4, atol=1e-5)
+
+
 def test_the_result_has_the_kind_that_the_function_returns():
     counts = np.array([1, 2, 3], np.int32)
     assert_allclose(gated(counts), np.float32(counts * np.tanh(counts)), rtol=1e-6, strict=True)

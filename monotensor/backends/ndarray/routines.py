@@ -102,7 +102,7 @@ def _loop(routine: NumbaRoutine, form: Form) -> Any:
     for at, dtype in (
         ("", form.result),
         *enumerate(form.inputs),
-    ):  # Numba cannot read or write a bool through a pointer
+    ):  # Numba has no pointer to a bool, only to its byte
         names |= {f"type{at}": dtype, f"stored{at}": ELEMENTS[dtype].storage}
     exec(text, names)
     read_only = {

@@ -22,7 +22,7 @@ from monotensor.tensors.state import Param, State
 
 _ABSENT = object()
 _ATOMS = (int, float, complex, str, bytes, type(None), np.generic, np.dtype)
-_LIBRARIES = sys.stdlib_module_names - {"__main__"} | {"monotensor", "numpy"}  # whose globals are taken to stay
+_LIBRARIES = sys.stdlib_module_names - {"__main__"} | {"monotensor", "numba", "numpy"}  # whose globals stay
 _LARGEST_ARRAY = 1 << 16  # bytes up to which a NumPy array is compared at each call; a larger one only by identity
 _BY_NAME = frozenset(("getattr", "vars", "__dict__", "attrgetter", "asdict"))  # code with these may read any attribute
 
