@@ -201,8 +201,10 @@ from monotensor.tensors.functions.shapes import permute_dims as permute
 from monotensor.tensors.functions.sorting import argsort, median, quantile, sort, topk
 from monotensor.tensors.functions.statistics import count_nonzero, logsumexp, norm
 from monotensor.tensors.functions.statistics import norm as vector_norm
+from monotensor.tensors.interchange import asarray, from_dlpack
 from monotensor.tensors.nans import debug_nans
-from monotensor.tensors.selection import available_backends, get_backend, set_backend, use_backend
+from monotensor.tensors.registry import available_backends
+from monotensor.tensors.selection import get_backend, set_backend, use_backend
 from monotensor.tensors.state import Param, State
 from monotensor.tensors.symbolic import Dim
 from monotensor.tensors.tensor import B, D, K, Tensor
@@ -293,6 +295,7 @@ __all__ = [
     "argmin",
     "argsort",
     "argwhere",
+    "asarray",
     "asin",
     "asinh",
     "astype",
@@ -362,6 +365,7 @@ __all__ = [
     "floor",
     "floor_divide",
     "fmod",
+    "from_dlpack",
     "full",
     "full_like",
     "gather",

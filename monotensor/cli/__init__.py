@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from monotensor.cli.backends import backend_lines, describe_backends
 from monotensor.cli.build import jobs_for, run_stages
 from monotensor.cli.inputs import parse_sizes
 from monotensor.cli.inspection import describe, find_artifacts, target_table
@@ -151,6 +152,16 @@ def bench(
     with reporting():
         for line in bench_artifacts(find_artifacts(folder), parse_sizes(sizes or ()), threads, seconds):
             typer.echo(line)
+
+
+@app.command("backends")
+def list_backends(
+    as_json: Annotated[bool, typer.Option("--json", help="Print the metadata, by name.")] = False,
+) -> None:
+    """List the backends, each with its device or with what it needs."""
+    with reporting():
+        found = describe_backends()
+        typer.echo(json.dumps(found, indent=2) if as_json else "\n".join(backend_lines(found)))
 
 
 @app.command("targets")

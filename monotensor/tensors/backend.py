@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,8 +11,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias, final
 
 from numpy.typing import DTypeLike, NDArray
 
-from monotensor.runtime.errors import BackendError, DTypeError
+from monotensor.runtime.errors import BackendError, DTypeError, OptionError
 from monotensor.tensors.contract import BoolTensorOps, FloatTensorOps, IntTensorOps, ModuleOps
+from monotensor.tensors.derived import DERIVED
 from monotensor.tensors.dtypes import DType, Float, as_dtype, float64, int64, kind_of
 from monotensor.tensors.ops import AnyOp, Op
 
@@ -25,6 +27,7 @@ class Backend(FloatTensorOps, IntTensorOps, BoolTensorOps, ModuleOps):
 
     name: ClassVar[str]
     device = "cpu"
+    is_lazy = False  # whether its tensors have values only once they are computed
     int_dtype = int64
     widest_float: DType = float64  # in which steps that need the most digits are taken
 
@@ -47,12 +50,35 @@ class Backend(FloatTensorOps, IntTensorOps, BoolTensorOps, ModuleOps):
         """The tensor's values. The caller does not write to them, so they need not be copied."""
 
     def peek(self, x: AnyTensor) -> NDArray[Any] | None:
-        """The numbers behind a tensor, for a diagnosis. A traced one has none."""
+        """The numbers behind a tensor, for a diagnosis. A traced or lazy one has none."""
         return self.to_numpy(x)
 
     def lift(self, x: AnyTensor) -> AnyTensor:
         """The same values on this backend."""
-        return x if x.backend is self else self.from_numpy(x.backend.to_numpy(x))
+        if x.backend is self:
+            return x
+        x = x.backend.hand_over(x)
+        return self.from_numpy(x.backend.to_numpy(x))
+
+    def hand_over(self, x: AnyTensor) -> AnyTensor:
+        """One of its tensors, ready to be read by another backend. It refuses if more than the values would be lost."""
+        return x
+
+    def place(self, x: AnyTensor, **options: Any) -> AnyTensor:
+        """`lift`, with the options that `Tensor.to` was given."""
+        if options:
+            raise OptionError(f"the backend {self.name} takes no {next(iter(options))}=")
+        return self.lift(x)
+
+    def accept(self, data: object, copy: bool = False) -> AnyTensor | None:
+        """The tensor for an array of the library that this backend stands for. None for anything else."""
+        return None
+
+    def pickled(self, x: AnyTensor) -> tuple[Any, ...]:
+        """A function and its arguments that make the tensor again."""
+        from monotensor.tensors.functions.creation import tensor
+
+        return tensor, (self.to_numpy(x), None, self)
 
     def borrow(self, array: NDArray[Any]) -> AnyTensor:
         """A tensor for one call of a compiled function, after which the caller may write to the array again."""
@@ -80,6 +106,15 @@ class Backend(FloatTensorOps, IntTensorOps, BoolTensorOps, ModuleOps):
                 return replay(graph, *inputs)
 
         return run
+
+    @property
+    def compiles(self) -> bool:
+        """Whether `compile` does more than replay, so that constants are worth more than arguments."""
+        return type(self).compile is not Backend.compile
+
+    def available_memory(self) -> int:
+        """The bytes of memory that are free now."""
+        return os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
     def metadata(self) -> dict[str, Any]:
         """The backend and its device, as JSON data."""
@@ -122,16 +157,16 @@ class Tailored:
 class TableBackend(Backend):
     """A backend that spells each primitive as a function of its own arrays, in `table`.
 
-    An entry for a composed operation replaces that operation's definition.
+    It may leave out those in `tensors/derived.py`. An entry for a composed operation replaces its definition.
     """
 
-    table: ClassVar[Mapping[str, Spelling | Tailored]]
+    table: Mapping[str, Spelling | Tailored]
     follows_table: ClassVar[bool]  # whether no method stands between an operation and the table
 
     def __init_subclass__(cls) -> None:
         members = {name: getattr(cls, name, None) for name in dir(Backend)}
         primitives = [name for name, op in members.items() if isinstance(op, Op) and op.definition is None]
-        if "table" in vars(cls) and (missing := [name for name in primitives if name not in cls.table]):
+        if "table" in vars(cls) and (missing := [name for name in primitives if name not in {*cls.table, *DERIVED}]):
             raise BackendError(f"{cls.__name__}.table lacks the primitives {', '.join(missing)}; add an entry for each")
         names = [name for name in members if isinstance(getattr(Backend, name, None), Op)]
         cls.follows_table = cls.apply is TableBackend.apply and all(isinstance(members[name], Op) for name in names)
@@ -147,6 +182,10 @@ class TableBackend(Backend):
             return entry.make(*operands, **attributes)
         return partial(entry, **attributes) if entry and attributes else entry
 
+    def definition(self, op: AnyOp, *operands: Typed, **attributes: Any) -> Callable[..., AnyTensor] | None:
+        """The tensor code that stands in where there is no spelling. It takes a backend, and then as `apply` does."""
+        return op.definition or DERIVED.get(op.name)
+
     def call(self, function: Spelling, *natives: Any) -> Any:
         """Call a function of the table, or a chain of them, with whatever settings they need."""
         return function(*natives)
@@ -155,5 +194,7 @@ class TableBackend(Backend):
         function = self.spelling(op, *operands, **attributes)
         if function is not None:
             return self.wrap(self.call(function, *[x.native for x in operands]))
-        assert op.definition is not None
-        return op.definition(self, *operands, **attributes)
+        definition = self.definition(op, *operands, **attributes)
+        if definition is None:
+            raise BackendError(f"the backend {self.name} cannot do {op}; use backend='ndarray'")
+        return definition(self, *operands, **attributes)

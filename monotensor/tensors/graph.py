@@ -43,6 +43,10 @@ class Node:
     data: NDArray[Any] | None = None
 
     @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
     def type(self) -> str:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 

@@ -143,11 +143,11 @@ class Module:
     def unfreeze(self) -> Self:
         return self.freeze(False)
 
-    def to(self, backend: BackendLike) -> Self:
+    def to(self, backend: BackendLike, **options: Any) -> Self:
         """Move every `State` to a backend. Inside a transform, which has its own, nothing moves."""
         if TRANSFORM.get() is None:
             for state in self.states().values():
-                state.stored = state.stored.to(backend)
+                state.stored = state.stored.to(backend, **options)
         return self
 
     def train(self, mode: bool = True) -> Self:

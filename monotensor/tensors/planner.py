@@ -40,8 +40,9 @@ class Planner(Tracer):
         return type(value)([self.stand_in(x, change) for x in value]) if isinstance(value, tuple | list) else value
 
     def apply(self, op: AnyOp, *operands: AnyTensor, **attributes: Any) -> AnyTensor:
-        if op.definition is not None and self.base.spelling(op, *operands, **attributes) is None:
-            return op.definition(self, *operands, **attributes)
+        definition = self.base.definition(op, *operands, **attributes)
+        if definition is not None and self.base.spelling(op, *operands, **attributes) is None:
+            return definition(self, *operands, **attributes)
         if op in (Backend.reshape, Backend.broadcast_to) and attributes["shape"] == operands[0].shape:
             return operands[0]
         if op is Backend.permute and attributes["axes"] == tuple(range(operands[0].ndim)):

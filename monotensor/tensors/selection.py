@@ -1,20 +1,16 @@
-"""Finds backends by name, and keeps the default."""
+"""Keeps the default backend, and the instance that each name stands for."""
 
 import os
-import pkgutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
 from typing import TypeAlias
 
 from monotensor.runtime.errors import BackendError
 from monotensor.tensors.backend import Backend
+from monotensor.tensors.registry import class_named, configured_backend
 
 BackendLike: TypeAlias = str | Backend | type[Backend]
-
-_CLASSES = {"ndarray": "monotensor.backends.ndarray:NdArray", "wgpu": "monotensor.backends.wgpu:Wgpu"}
-_ALIASES = {"cpu": "ndarray", "numpy": "ndarray", "gpu": "wgpu"}
 
 _in_context: ContextVar[BackendLike | None] = ContextVar("backend", default=None)
 _for_process: BackendLike | None = None
@@ -39,18 +35,9 @@ def forget(backend: Backend) -> None:
         del _shared[type(backend)]
 
 
-@cache
-def _class_named(name: str) -> type[Backend]:
-    path = _CLASSES.get(_ALIASES.get(name.lower(), name.lower()))
-    if path is None:
-        raise BackendError(f"there is no backend called {name!r}; choose from {', '.join([*_CLASSES, *_ALIASES])}")
-    kind: type[Backend] = pkgutil.resolve_name(path)
-    return kind
-
-
 def chosen_backend() -> BackendLike | None:
     """The default that the user set, if any."""
-    return _in_context.get() or _for_process or os.environ.get("MONOTENSOR_BACKEND") or None
+    return _in_context.get() or _for_process or os.environ.get("MONOTENSOR_BACKEND") or configured_backend()
 
 
 def get_backend(backend: BackendLike | None = None) -> Backend:
@@ -61,15 +48,16 @@ def get_backend(backend: BackendLike | None = None) -> Backend:
         case Backend() as instance:
             return instance
         case str(name):
-            return _instance(_class_named(name))
+            return _instance(class_named(name))
         case type() as kind if issubclass(kind, Backend):
             return _instance(kind)
     raise BackendError(f"{backend!r} is not a backend; give a name such as 'ndarray', a Backend class or an instance")
 
 
 def set_backend(backend: BackendLike | None) -> None:
-    """Set the default backend of the process. `None` resets it."""
+    """Set the default backend of the process. `None` resets it, and has pyproject.toml read again."""
     global _for_process
+    configured_backend.cache_clear()
     _for_process = backend
 
 
@@ -81,8 +69,3 @@ def use_backend(backend: BackendLike) -> Iterator[None]:
         yield
     finally:
         _in_context.reset(token)
-
-
-def available_backends() -> list[str]:
-    """The names of the backends that can be used here."""
-    return [name for name in _CLASSES if _class_named(name).is_available()]

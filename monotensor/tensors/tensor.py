@@ -11,11 +11,11 @@ from numpy.typing import DTypeLike, NDArray
 from typing_extensions import TypeVar
 
 from monotensor.runtime.errors import DTypeError, ShapeError, TraceError
+from monotensor.tensors import interchange
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.dispatch import TRANSFORM, Handle, Transform, is_known
 from monotensor.tensors.dtypes import Float, Int, Kind, kind_of
 from monotensor.tensors.functions import (
-    creation,
     elementwise,
     indexing,
     matrices,
@@ -89,9 +89,25 @@ class Tensor(Handle, Generic[B, D, K]):
         """Updates that give a new tensor: `x.at[key].set(v)`, and `add`, `multiply`, `min` and `max`."""
         return updates.At(self)
 
-    def to(self, backend: BackendLike) -> Tensor[Any, D, K]:
-        """The same values on another backend, or this tensor if it is there already."""
-        return (TRANSFORM.get() or get_backend(backend)).lift(self)
+    @property
+    def device(self) -> Backend:
+        """The backend, by the name that the array API standard has for it."""
+        return self.backend
+
+    def to(self, backend: BackendLike, **options: Any) -> Tensor[Any, D, K]:
+        """The same values on another backend, or this tensor if it is there already.
+
+        PyTorch, JAX and CuPy take `device=`, and Dask takes `chunks=`.
+        """
+        transform = TRANSFORM.get()
+        return transform.lift(self) if transform else get_backend(backend).place(self, **options)
+
+    def to_device(self, device: BackendLike, /, *, stream: None = None) -> Tensor[Any, D, K]:
+        return self.to(device)
+
+    def compute(self) -> Tensor[Any, D, K]:
+        """The values of a lazy tensor, such as Dask's, on NdArray. Any other tensor has its values already."""
+        return self.to("ndarray") if self.backend.is_lazy else self
 
     def numpy(self) -> NDArray[Any]:
         """A copy of the values."""
@@ -103,9 +119,13 @@ class Tensor(Handle, Generic[B, D, K]):
                 "a tensor that is being differentiated was turned into an array, which would lose its gradient; "
                 "join tensors with mt.stack, or say that this is meant with .numpy() or .detach()"
             )
-        values = self.backend.to_numpy(self).view()
+        x = self if self.backend.is_lazy else self.backend.hand_over(self)
+        values = x.backend.to_numpy(x).view()
         values.flags.writeable = False
         return np.array(values, dtype, copy=copy)
+
+    __dlpack__ = interchange.to_dlpack
+    __dlpack_device__ = interchange.dlpack_device
 
     def tolist(self) -> Any:
         return self.backend.to_numpy(self).tolist()
@@ -119,6 +139,9 @@ class Tensor(Handle, Generic[B, D, K]):
 
     def __bool__(self) -> bool:
         return bool(self.item())
+
+    def __pos__(self) -> Tensor[B, D, K]:
+        return self
 
     def __int__(self) -> int:
         return int(self.item())
@@ -148,7 +171,9 @@ class Tensor(Handle, Generic[B, D, K]):
     def __repr__(self) -> str:
         if not is_known(self):
             return f"Tensor(traced, shape={self.shape}, dtype={self.dtype})"
-        values = np.array2string(np.asarray(self.backend.peek(self)), separator=", ", prefix="Tensor(")
+        if (known := self.backend.peek(self)) is None:
+            return f"Tensor(lazy, shape={self.shape}, dtype={self.dtype}, backend={self.backend.name})"
+        values = np.array2string(known, separator=", ", prefix="Tensor(")
         shape = f"shape={self.shape}, " if "..." in values or values == "[]" else ""
         return f"Tensor({values}, {shape}dtype={self.dtype}, backend={self.backend.name})"
 
@@ -156,7 +181,7 @@ class Tensor(Handle, Generic[B, D, K]):
         return format(self.item(), spec) if spec else repr(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return creation.tensor, (self.backend.to_numpy(self), None, self.backend)
+        return self.backend.pickled(self)
 
     def __deepcopy__(self, memo: object) -> Tensor[B, D, K]:
         return self

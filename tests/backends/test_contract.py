@@ -68,7 +68,7 @@ def test_use_backend_holds_for_one_thread():
 
 
 def test_set_backend_holds_until_it_is_reset():
-    assert mt.available_backends() == ["ndarray"]
+    assert mt.available_backends()[0] == "ndarray"
     mt.set_backend(Counting)
     try:
         assert mt.ones(1).backend is mt.get_backend(Counting)

@@ -38,6 +38,8 @@ def is_tensor(value: object) -> TypeGuard[AnyTensor]:
 
 def copied(data: Any, backend: Backend, dtype: DType | None = None) -> AnyTensor:
     """A tensor with a copy of an array or of nested lists."""
+    if (own := backend.accept(data, copy=True)) is not None:
+        return own if dtype is None else cast(own, dtype)
     try:
         array = np.array(data, order="C")
     except ValueError as error:

@@ -183,7 +183,7 @@ class Jitted(Generic[P, R]):
     def _freezes(self, state: State) -> bool:
         """Weights are worth packing once. A scalar, such as a learning rate, is there to be changed."""
         weight = state.stored.ndim > 0 and kind_of(state.stored.dtype) is Float
-        return weight and state not in self._live and self._thaws < _THAWS
+        return weight and state.stored.backend.compiles and state not in self._live and self._thaws < _THAWS
 
     @functools.cached_property
     def _stated(self) -> Any:
