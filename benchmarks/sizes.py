@@ -44,7 +44,7 @@ def peer_bytes(target: str) -> int | None:
 
 
 def _kilobytes(size: int | None) -> str:
-    return "none published" if size is None else f"{size / 1000:,.{0 if size > 1e6 else 1}f}"
+    return "" if size is None else f"{size / 1000:,.{0 if size > 1e6 else 1}f}"
 
 
 def main() -> None:

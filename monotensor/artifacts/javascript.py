@@ -81,7 +81,7 @@ def _method(signature: Signature) -> str:
     return (
         f"  /** {commented('; '.join(notes))} */\n"
         f"  {signature['name']}({', '.join(parameters)}): {result};\n"
-        f"  /** Writes the results into `out`, and so allocates no array. */\n"
+        f"  /** Writes the results into `out`, in place of new typed arrays. */\n"
         f"  {signature['name']}<Out extends {out}>({', '.join([*parameters, 'options: { out: Out }'])}): Out;"
     )
 

@@ -9,6 +9,7 @@ const aligned = (bytes) => Math.ceil(bytes / ALIGNMENT) * ALIGNMENT;
 const count = (shape) => shape.reduce((a, b) => a * b, 1);
 const kindOf = (value) => value?.[Symbol.toStringTag] ?? (value === null ? "null" : typeof value);
 const isTensor = (value) => value?.data !== undefined;
+const isOptions = (value) => value?.constructor?.name === "Object" && Object.keys(value).every((key) => key === "out");
 const dataOf = (value) => (isTensor(value) ? value.data : value);
 
 /** The values as the typed array that `info` asks for. Only plain numbers and integers of another width convert. */
@@ -46,7 +47,9 @@ function takeApart(tree, value, path, leaves) {
       : Array.isArray(value) && value.length === children.length;
     if (!fits) {
       const keys = JSON.stringify(children.map(([key]) => key));
-      throw new TypeError(`${path} must be ${tree.dict ? `an object with the keys ${keys}` : `an array of ${children.length} items`}`);
+      throw new TypeError(
+        `${path} must be ${tree.dict ? `an object with the keys ${keys}` : `an array of ${children.length} items`}`,
+      );
     }
     for (const [key, child] of children) takeApart(child, value[key], `${path}[${key}]`, leaves);
   }
@@ -60,31 +63,35 @@ function putTogether(tree, next) {
   return (tree.tuple ?? tree.list).map(([, child]) => putTogether(child, next));
 }
 
-/** The shape of each array. One that came without a shape has a length, which can give one size. */
-function bindShapes(infos, values, arrays, sizes = new Map()) {
-  const sizeOf = (size) => (typeof size === "string" ? sizes.get(size) : size);
-  const unknown = (info) => info.shape.filter((size) => sizeOf(size) === undefined);
-  const pending = [...infos.keys()];
-  while (pending.length) {
-    const ready = [(i) => isTensor(values[i]), (i) => unknown(infos[i]).length < 2].map((test) => pending.findIndex(test));
-    const [i] = pending.splice(ready.find((at) => at >= 0) ?? 0, 1);
-    const info = infos[i], { length } = arrays[i];
-    if (!isTensor(values[i]) && unknown(info).length > 1) {
-      throw new TypeError(`${info.name} has the shape [${info.shape}], which its length does not tell; pass { data, shape }`);
-    }
-    const rest = length / count(info.shape.map((size) => sizeOf(size) ?? 1)) || 0;
-    const shape = isTensor(values[i]) ? Array.from(values[i].shape ?? []) : info.shape.map((size) => sizeOf(size) ?? rest);
-    const wanted = info.shape.map((size) => (typeof size === "string" && sizes.has(size) ? `${size} = ${sizes.get(size)}` : size));
-    const fits = shape.length === info.shape.length && info.shape.every((size, axis) => {
-      if (sizeOf(size) === undefined) sizes.set(size, shape[axis]);
-      return Number.isSafeInteger(shape[axis]) && shape[axis] >= 0 && shape[axis] === sizeOf(size);
-    });
-    if (!fits || count(shape) !== length) {
-      const got = isTensor(values[i]) ? `the shape [${shape}] and ${length} values` : `${length} values`;
-      throw new RangeError(`${info.name} must have the shape [${wanted.join(", ")}], but has ${got}`);
-    }
+const unknownSizes = (info, sizes) => info.shape.filter((size) => typeof size === "string" && !sizes.has(size));
+
+/** Checks an array's shape, and adds the sizes that it gives. Without a shape, its length can give one. */
+function bindShape(info, value, length, sizes) {
+  const wanted = info.shape.map((size) => (sizes.has(size) ? `${size} = ${sizes.get(size)}` : size)).join(", ");
+  const known = (size) => (typeof size === "string" ? sizes.get(size) : size);
+  if (!isTensor(value) && unknownSizes(info, sizes).length > 1) {
+    throw new TypeError(`${info.name} has the shape [${wanted}], which its length does not tell; pass { data, shape }`);
   }
-  return infos.map((info) => info.shape.map(sizeOf));
+  const rest = length / count(info.shape.map((size) => known(size) ?? 1)) || 0;
+  const shape = isTensor(value) ? Array.from(value.shape ?? []) : info.shape.map((size) => known(size) ?? rest);
+  info.shape.forEach((size, axis) => known(size) ?? sizes.set(size, shape[axis]));
+  const fits = (size, axis) => Number.isSafeInteger(size) && size >= 0 && size === known(info.shape[axis]);
+  if (shape.length !== info.shape.length || !shape.every(fits) || count(shape) !== length) {
+    const got = isTensor(value) ? `the shape [${shape}] and ${length} values` : `${length} values`;
+    throw new RangeError(`${info.name} must have the shape [${wanted}], but has ${got}`);
+  }
+  return shape;
+}
+
+/** The shape of each input. Those that say the most go first, so that the others can build on their sizes. */
+function bindShapes(infos, values, arrays, sizes) {
+  const doubt = (i) => (isTensor(values[i]) ? 0 : 1 + unknownSizes(infos[i], sizes).length);
+  const shapes = [];
+  for (const pending = [...infos.keys()]; pending.length;) {
+    const i = pending.sort((a, b) => doubt(a) - doubt(b)).shift();
+    shapes[i] = bindShape(infos[i], values[i], arrays[i].length, sizes);
+  }
+  return shapes;
 }
 
 /** One instance. Its heap holds the states of its sessions, and after them what one call needs while it runs. */
@@ -160,10 +167,12 @@ class Program {
   }
 
   call(number, state, given) {
-    const entry = MODEL.entries[number], { parameters, inputs, outputs } = entry;
+    const entry = MODEL.entries[number];
+    const { parameters, inputs, outputs } = entry;
     const options = given[parameters.length];
-    if (given.length > parameters.length + 1 || (options !== undefined && (options?.constructor?.name !== "Object" || Object.keys(options).some((key) => key !== "out")))) {
-      throw new TypeError(`${entry.name} takes (${parameters.map(([name]) => name).join(", ")}), and then only { out }`);
+    if (given.length > parameters.length + 1 || (options !== undefined && !isOptions(options))) {
+      const names = parameters.map(([name]) => name).join(", ");
+      throw new TypeError(`${entry.name} takes (${names}), and then only { out }`);
     }
     const values = [];
     parameters.forEach(([name, tree], i) => takeApart(tree, given[i], name, values));
@@ -197,7 +206,10 @@ class Program {
 function suits(layout, i, value, array) {
   if (array.length !== layout.views[i].length || isTensor(value) !== layout.shaped[i]) return false;
   const shape = layout.shapes[i];
-  return !layout.shaped[i] || (value.shape?.length === shape.length && shape.every((size, axis) => size === value.shape[axis]));
+  return (
+    !layout.shaped[i] ||
+    (value.shape?.length === shape.length && shape.every((size, axis) => size === value.shape[axis]))
+  );
 }
 
 function newSession(program) {
@@ -211,13 +223,17 @@ function newSession(program) {
   const session = {
     session: () => newSession(program),
     reset: () => program.check(program.exports[`${MODEL.name}_reset`](state())),
-    getState: () => Object.fromEntries(MODEL.state.map((x) => [x.name, { data: view(x).slice(), shape: [...x.shape] }])),
+    getState: () =>
+      Object.fromEntries(MODEL.state.map((x) => [x.name, { data: view(x).slice(), shape: [...x.shape] }])),
     setState(values) {
       const changes = Object.entries(values).map(([name, value]) => {
         const info = MODEL.state.find((each) => each.name === name);
-        if (!info) throw new RangeError(`there is no state called ${name}; there is ${MODEL.state.map((x) => x.name).join(", ") || "none"}`);
+        if (!info)
+          throw new RangeError(
+            `there is no state called ${name}; there is ${MODEL.state.map((x) => x.name).join(", ") || "none"}`,
+          );
         const array = typed(dataOf(value), info);
-        bindShapes([info], [value], [array]);
+        bindShape(info, value, array.length, new Map());
         return [view(info), array];
       });
       for (const [target, array] of changes) target.set(array);
@@ -244,7 +260,9 @@ export async function load(source = besideModule()) {
     const inNode = globalThis.process?.versions?.node && !/^(https?|data|blob):/.test(source);
     const files = "node:fs/promises"; // in a variable, so that bundlers leave it alone
     const path = String(source).startsWith("file:") ? new URL(source) : source;
-    source = await (inNode ? (await import(/* webpackIgnore: true */ /* @vite-ignore */ files)).readFile(path) : fetch(source));
+    source = await (inNode
+      ? (await import(/* webpackIgnore: true */ /* @vite-ignore */ files)).readFile(path)
+      : fetch(source));
   }
   if (typeof source.arrayBuffer === "function") {
     if (source.ok === false) throw new Error(`${source.url} answered with status ${source.status}`);

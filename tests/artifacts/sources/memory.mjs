@@ -5,12 +5,14 @@ import { pathToFileURL } from "node:url";
 
 const [folder, foreign, key] = process.argv.slice(2);
 const { load, loadSync } = await import(pathToFileURL(`${folder}/memory.js`));
-const bytes = readFileSync(`${folder}/memory.wasm`), model = loadSync(bytes);
+const bytes = readFileSync(`${folder}/memory.wasm`),
+  model = loadSync(bytes);
 const fails = (call, name, message) => assert.throws(call, { name, message });
 const tensor = (data, ...shape) => ({ data, shape });
 
 assert.deepEqual(model.add([1, 1, 1, 1, 1, 1]), [tensor(Float32Array.of(3, 4, 5), 3), tensor(BigInt64Array.of(1n))]);
-const first = model.add(tensor(new Float32Array(3), 1, 3))[0], out = [new Float32Array(3), tensor(new BigInt64Array(1))];
+const first = model.add(tensor(new Float32Array(3), 1, 3))[0],
+  out = [new Float32Array(3), tensor(new BigInt64Array(1))];
 assert.equal(model.add([1, 2, 3], { out }), out);
 assert.deepEqual([...first.data, ...out[0], ...out[1].data], [3, 4, 5, 4, 6, 8, 3n]);
 assert.deepEqual(model.add([])[0].data, out[0]);
@@ -45,11 +47,19 @@ other.close();
 other.close();
 fails(() => other.add([1, 1, 1]), "Error", /closed/);
 const [a, b] = [model.session(), model.session()];
-assert.deepEqual([a, a, b].map((each) => each.add([])[1].data[0]), [1n, 2n, 1n]);
+assert.deepEqual(
+  [a, a, b].map((each) => each.add([])[1].data[0]),
+  [1n, 2n, 1n],
+);
 
 fails(() => loadSync(readFileSync(foreign)), "Error", /not the memory.wasm that was built with memory.js/);
 fails(() => loadSync(bytes.subarray(0, 500)), "CompileError", /./);
-for (const source of [bytes, new WebAssembly.Module(bytes), Promise.resolve(new Response(bytes)), `${folder}/memory.wasm`]) {
+for (const source of [
+  bytes,
+  new WebAssembly.Module(bytes),
+  Promise.resolve(new Response(bytes)),
+  `${folder}/memory.wasm`,
+]) {
   assert.equal((await load(source)).add([])[1].data[0], 1n);
 }
 await assert.rejects(load(new Response("", { status: 404 })), /status 404/);
