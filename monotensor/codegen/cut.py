@@ -18,7 +18,7 @@ from monotensor.tensors.backend import Backend
 from monotensor.tensors.control import WHILE
 from monotensor.tensors.graph import CONSTANT, INPUT, PROJECT, Graph, Node
 from monotensor.tensors.routines import CALL
-from monotensor.tensors.symbolic import product, same
+from monotensor.tensors.symbolic import product, same, variables
 
 _MAY_FAIL = (Backend.gather, Backend.dynamic_slice, *UPDATES, Backend.attention, CALL, WHILE)  # a while loop checks
 _NEIGHBOURS = 6  # of the kernels that read a value, how many of the latest are tried for a merge
@@ -50,7 +50,8 @@ class Cut:
 
     `renewed` gives, for the number of each output that is new `State`, that of the input with the old. Then a `Check`
     follows every unit that may fail, and after it the outputs `in_place` are written over their inputs. The updates in
-    `undoable` are made before it, and so are any outputs after the new `State`, which serve to undo them.
+    `undoable` are made before it, and so are any outputs after the new `State`, which serve to undo them
+    or to check the indices of the `vetted` scatters.
     """
 
     def __init__(
@@ -59,7 +60,9 @@ class Cut:
         bindings: int | None,
         renewed: Mapping[int, int] | None = None,
         undoable: Sequence[Node] = (),
+        vetted: Sequence[Node] = (),
     ) -> None:
+        self._vetted = vetted
         self.graph = _with_own_outputs(graph)
         self._fusion, self._numbers, self._precedence = fuse(self.graph, bindings), Numbering(), Precedence()
         self._units: dict[int, Draft | Node | Check] = {}
@@ -151,7 +154,9 @@ class Cut:
             if writers and not precedence.precedes(writers[0], readers):
                 precedence.require(writers[0], readers)
         early = [number for node in (*undoable, *notes) for number in self._writers[self._numbers[node]]]
-        precedence.add(check, [*early, *[number for number, unit in self._units.items() if _may_fail(unit)]])
+        precedence.add(
+            check, [*early, *[number for number, unit in self._units.items() if _may_fail(unit, self._vetted)]]
+        )
         self._units[check] = Check()
         for new, old in old_of.items():
             writers, readers = self._writers[self._numbers[new]], self._readers[self._numbers[old]]
@@ -175,7 +180,13 @@ class Cut:
         return Launch(kernel, (), buffers[0], unit.fused, self._fusion.stored[buffers[0]]), buffers
 
 
-def _may_fail(unit: Draft | Node | Check) -> bool:
+def _may_fail(unit: Draft | Node | Check, vetted: Sequence[Node]) -> bool:
     if isinstance(unit, Draft):
-        return bool(unit.group.lookups) or any(node.op is Backend.attention for node in unit.fused)
+        group = unit.group
+        checked = group.target.operands[2] if group.indirect and group.target in vetted else None
+        looks_up = any(
+            use.node is not checked or variable not in variables(group.store)
+            for variable, (use, _) in group.lookups.items()
+        )
+        return looks_up or any(node.op is Backend.attention for node in unit.fused)
     return isinstance(unit, Node) and any(node.op in _MAY_FAIL for node in nodes_within([unit]))

@@ -12,7 +12,8 @@ from monotensor.codegen.kernels.kinds import Product, RowWise
 from monotensor.codegen.kernels.scratch import stages
 from monotensor.codegen.memory import aligned, byte_size
 from monotensor.codegen.steps import Branch, Check, Launch, Loop, Place, Step, flat, places, relocated, temporary
-from monotensor.codegen.undo import saved, undoing, updates_between
+from monotensor.codegen.undo import early_check, saved, undoing, updates_between
+from monotensor.tensors.backend import Backend
 from monotensor.tensors.control import COND, SCAN, WHILE
 from monotensor.tensors.graph import CONSTANT, INPUT, PROJECT, Graph, Node
 from monotensor.tensors.ops import Type
@@ -52,8 +53,13 @@ class Stepper:
         chains = {at: updates_between(graph.inputs[at], x) for at, x in new.items() if undoes}
         kept = {update: saved(update) for chain in chains.values() for update in chain}
         notes = {update: [temporary(byte_size(x)) for x in nodes] for update, nodes in kept.items()}
-        whole = replace(graph, outputs=(*graph.outputs[:count], *new.values(), *itertools.chain(*kept.values())))
-        cut = Cut(whole, self._bindings, dict(enumerate(new, count)), list(kept))
+        # An embedding's gradient comes last. Checked only then, it would hold back every update and its operands.
+        vetted = [x for x in graph.nodes if new and x.op is Backend.scatter and len(x.operands) == 3 and x not in kept]
+        checks = list(map(early_check, vetted))
+        whole = replace(
+            graph, outputs=(*graph.outputs[:count], *new.values(), *itertools.chain(*kept.values()), *checks)
+        )
+        cut = Cut(whole, self._bindings, dict(enumerate(new, count)), list(kept), vetted)
         aside = {at: temporary(byte_size(new[at])) for n, at in enumerate(new, count) if n not in cut.in_place}
         undo = [
             step
@@ -62,6 +68,7 @@ class Stepper:
             for step in self.steps(undoing(update), [inputs[at], *notes[update]], [inputs[at]])
         ]
         outputs = [*results, *[aside.get(at, inputs[at]) for at in new], *itertools.chain(*notes.values())]
+        outputs += [temporary(byte_size(x)) for x in checks]
         steps = [Check(tuple(undo)) if isinstance(step, Check) else step for step in self._placed(cut, inputs, outputs)]
         return steps + self.copies([new[at] for at in aside], list(aside.values()), [inputs[at] for at in aside])
 

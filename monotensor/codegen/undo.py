@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from monotensor.codegen.kernels.groups import UPDATES
 from monotensor.tensors.backend import Backend
+from monotensor.tensors.dtypes import int64
 from monotensor.tensors.graph import INPUT, Graph, Node
 
 
@@ -34,3 +35,10 @@ def undoing(update: Node) -> Graph:
     inputs = tuple(Node(INPUT, (), {}, x.shape, x.dtype) for x in update.operands)
     attributes = {"combine": "set"} if update.op is Backend.scatter else update.attributes
     return Graph(inputs, (replace(update, operands=inputs, attributes=attributes),))
+
+
+def early_check(scatter: Node) -> Node:
+    """A node that fails if a scatter by one index would, and needs only the index."""
+    whole, _, index = scatter.operands
+    places = Node(Backend.iota, (), {"size": whole.shape[0]}, whole.shape[:1], int64)
+    return Node(Backend.gather, (places, index), {}, index.shape, int64)

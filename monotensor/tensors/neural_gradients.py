@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from monotensor.tensors.attention import attention_weights
 from monotensor.tensors.gradients import block, run_of, zeros_like
 from monotensor.tensors.ops import Gradients
-from monotensor.tensors.symbolic import maximum
+from monotensor.tensors.symbolic import at_most, maximum, product, same
 from monotensor.tensors.windows import Ints, Widths
 
 if TYPE_CHECKING:
     from monotensor.tensors.tensor import AnyTensor
+
+_MOST_SCORES = 1 << 20  # that the way back through attention holds at once, unless one head has more
 
 
 def gather(backend: Any, g: AnyTensor, y: AnyTensor, x: AnyTensor, *indices: AnyTensor) -> Gradients:
@@ -73,12 +77,53 @@ def attention(
     *,
     causal: bool,
 ) -> Gradients:
-    """The weights are computed again. A hidden key has weight 0, and must not spread a NaN that it holds."""
-    weights, unused = attention_weights(backend, q, k, bias, length, causal)
-    total = weights.sum(-1, keepdims=True)
-    weights = weights * (1 / total.masked_fill(total == 0, 1))
-    scores = weights * (g @ v.masked_fill(unused, 0).mT - (g * y).sum(-1, keepdims=True))
-    return lambda: scores @ k.masked_fill(~k.isfinite(), 0), lambda: scores.mT @ q, lambda: weights.mT @ g, scores
+    """The weights are computed again. If they are many, that is done for one example or one head at a time."""
+    whole = _attention_gradients(backend, g, y, q, k, v, bias, length[..., None, None], causal=causal)
+    if _is_small(g, k):
+        return whole
+    parts = cache(lambda: _by_parts(backend, g, y, q, k, v, bias, length[..., None, None], causal=causal))
+    return *[lambda at=at: parts()[at] for at in range(3)], whole[3]
+
+
+def _is_small(g: AnyTensor, k: AnyTensor) -> bool:
+    return g.ndim == 2 or not at_most(_MOST_SCORES, product(g.shape[:-1]) * k.shape[-2])
+
+
+def _attention_gradients(backend: Any, *operands: AnyTensor, causal: bool) -> list[Callable[[], AnyTensor]]:
+    """By q, k, v and the bias. A hidden key has weight 0, and must not spread a NaN that it holds."""
+    g, y, q, k, v, bias, length = operands
+
+    @cache
+    def shared() -> tuple[AnyTensor, AnyTensor]:
+        weights, unused = attention_weights(backend, q, k, bias, length[..., 0, 0], causal)
+        total = weights.sum(-1, keepdims=True)
+        weights = weights * (1 / total.masked_fill(total == 0, 1))
+        return weights, weights * (g @ v.masked_fill(unused, 0).mT - (g * y).sum(-1, keepdims=True))
+
+    return [
+        lambda: shared()[1] @ k.masked_fill(~k.isfinite(), 0),
+        lambda: shared()[1].mT @ q,
+        lambda: shared()[0].mT @ g,
+        lambda: shared()[1],
+    ]
+
+
+def _by_parts(backend: Any, *operands: AnyTensor, causal: bool) -> list[AnyTensor]:
+    """The gradients by q, k and v, along the first axis of the batch."""
+    from monotensor.tensors.control import scan  # which needs the contract that this is part of
+    from monotensor.tensors.dispatch import backend_for
+
+    g, k = operands[0], operands[3]
+    if _is_small(g, k):
+        return [gradient() for gradient in _attention_gradients(backend, *operands, causal=causal)[:3]]
+    varying = [at for at, x in enumerate(operands) if x.ndim == g.ndim and same(x.shape[0], g.shape[0])]
+    fixed = [x[0] if x.ndim == g.ndim else x for x in operands]
+
+    def step(rows: list[AnyTensor]) -> list[AnyTensor]:
+        own = dict(zip(varying, rows, strict=True))
+        return _by_parts(backend_for(rows), *[own.get(at, x) for at, x in enumerate(fixed)], causal=causal)
+
+    return scan(step, [], [operands[at] for at in varying], g.shape[0], False)
 
 
 def lstm(

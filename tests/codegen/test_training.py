@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import monotensor as mt
 from benchmarks import models
 from benchmarks.training_steps import TUNED, jitted, pytorch
-from monotensor import nn
+from monotensor import nn, optim
 from tests.pytorch import torch_module
 
 
@@ -31,6 +31,14 @@ def pooled(*layers):
     return nn.Sequential(nn.Conv2d(3, 18, 3, padding=1), nn.ReLU(), *layers)
 
 
+class Attends(nn.Module):
+    def __init__(self):
+        self.keys, self.bias = mt.Param(normal(1, 2, 750, 8)), mt.Param(normal(750))
+
+    def forward(self, x):
+        return mt.attention(x, self.keys.value, x[:, :1], self.bias.value, causal=True)
+
+
 MODELS = {
     "deep products": (
         lambda: nn.Sequential(nn.Linear(32, 48), nn.GELU(), nn.LayerNorm(48), nn.Linear(48, 5)),
@@ -44,8 +52,10 @@ MODELS = {
     ),
     "depthwise": (lambda: pooled(nn.Conv2d(18, 18, 3, padding=2, dilation=2, groups=18)), (2, 3, 9, 11)),
     "large filters": (lambda: nn.Conv2d(80, 96, 3, padding=1), (2, 80, 5, 4)),
+    "large filters, many places": (lambda: nn.Conv2d(80, 48, 3), (2, 80, 9, 8)),
     "lstm": (lambda: models.Recurrent(nn.LSTM(7, 20, bidirectional=True, batch_first=True)), (12, 35, 7)),
     "gru": (lambda: models.Recurrent(nn.GRU(7, 20, batch_first=True)), (24, 9, 7)),
+    "long attention": (Attends, (3, 2, 750, 8)),
     "attention": (lambda: models.encoder(32, 2, 1), (3, 37, 32)),
 }
 
@@ -78,6 +88,28 @@ def test_long_sums_are_shared_among_threads_with_the_same_bits(shape):
         for one, three, wanted in zip(programs[0](x), programs[1](x), sums(mt.tensor(x, "float64")), strict=True):
             assert_array_equal(one, three)
             assert_allclose(one, wanted, rtol=1e-5, atol=1e-3)
+
+
+def test_the_way_back_through_attention_holds_the_scores_of_one_head_and_agrees_with_the_whole():
+    def loss(x):
+        return mt.attention(x, x * 0.5, x.sin(), causal=True).square().sum()
+
+    x = normal(2, 4, 1024, 4)
+    fast = mt.specialize(mt.grad(loss), x)
+    assert sum(size for name, size in fast.memory_ledger().items() if "workspace" in name) < 3 * 4 * 1024**2
+    assert_allclose(fast(x)[1, 2], mt.grad(loss)(mt.tensor(x[1, 2])), atol=2e-4)
+
+
+def test_an_embedding_holds_back_no_update_and_its_bad_index_changes_nothing():
+    model = nn.Sequential(nn.Embedding(50, 16), nn.Linear(16, 24), nn.Tanh(), nn.Linear(24, 3))
+    adam, tokens = optim.Adam(model.parameters()), np.arange(20)
+    fast = mt.specialize(lambda x: adam.step(mt.grad(lambda: model(x).sum(), model.parameters())()), tokens)
+    assert fast.explain().index("[3, 24] and 2 more") < fast.explain().index("Scatter")
+    fast(tokens)
+    before = fast.get_state()
+    with pytest.raises(IndexError):
+        fast(tokens + 31)
+    assert all(np.array_equal(value, before[name]) for name, value in fast.get_state().items())
 
 
 def launches(fast):

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import pickle
 import types
+from collections import UserDict
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import monotensor as mt
-from monotensor import nn
+from monotensor import nn, optim
 from monotensor.transforms.jit import function
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -88,7 +89,13 @@ def test_nothing_that_the_function_names_goes_stale(monkeypatch):
     class Plain:
         gain = 1
 
-    shift, options, slots, plain, table = 0, types.SimpleNamespace(gain=1, unused=0), Slots(), Plain(), {"gain": [1]}
+    shift, options, slots, plain, table = (
+        0,
+        types.SimpleNamespace(gain=1, unused=0),
+        Slots(),
+        Plain(),
+        UserDict(gain=[1]),
+    )
     array = np.ones(3, np.float32)
 
     def eager(x):
@@ -153,6 +160,29 @@ def test_numbers_are_run_time_values_that_act_as_in_eager_code(dtype):
     assert compiles(fast) == 1
 
 
+def test_offsets_and_rates_are_run_time_values():
+    weight = mt.Param(np.zeros((2, 3), np.float32))
+    sgd, cache, data = (
+        optim.SGD({"weight": weight}),
+        mt.State(np.zeros((9, 3), np.float32)),
+        mt.arange(27.0).reshape(9, 3),
+    )
+
+    @mt.jit
+    def step(at, rate):
+        sgd.lr = rate
+        sgd.step({"weight": data[at : at + 2]})
+        cache.value = mt.dynamic_update_slice(cache.value, data.T[..., at : at + 1].T, (at, 0))
+
+    for at in range(8):
+        step(at, 1 / (at + 1))
+    assert_allclose(weight.value, -sum(data[at : at + 2] / (at + 1) for at in range(8)), rtol=1e-6)
+    assert_array_equal(cache.value[:8], data[:8])
+    assert compiles(step) == 1
+    with pytest.raises(mt.ShapeError):
+        step(8, 1.0)  # the slice is cut short, as in eager code
+
+
 def test_a_number_that_python_reads_selects_a_version():
     fast = mt.jit(lambda n, p: mt.ones(n) * (math.sqrt(p) if p > 4 else p))
     for _ in range(2):
@@ -176,8 +206,8 @@ def test_an_axis_that_keeps_changing_becomes_symbolic():
 def test_the_cache_is_bounded_where_an_axis_cannot_be_symbolic(monkeypatch):
     monkeypatch.setattr(function, "MOST_VERSIONS", 3)
     fast = mt.jit(lambda x: sum(list(x)))
-    for rows in range(2, 7):
-        assert fast(np.ones(rows, np.float32)).item() == rows
+    with pytest.warns(UserWarning, match=r"compiled 4 times, last because the shapes \(5,\) are new"):
+        assert [fast(np.ones(rows, np.float32)).item() for rows in range(2, 7)] == [2, 3, 4, 5, 6]
     assert fast.cache_info()[:2] == (5, 3)
 
 

@@ -145,6 +145,8 @@ def _correlate(t: Rewriter, node: Node) -> AnyTensor | None:
     left, right = (
         each.reshape(product(places), groups, n).swapaxes(0, 1) for each, n in ((windows, depth), (g, width))
     )
+    if at_most(product(places), width):  # few windows, so it pays to lay them out and get the filters as they lie
+        return (right.mT @ left).reshape(node.shape)
     sums = deep_product(left, right, depth_parts(places[0], product(places[1:]), depth, width))
     return sums.mT.reshape(node.shape)
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from monotensor.runtime.errors import BoundsError, DTypeError, ShapeError, TraceError
 from monotensor.tensors.backend import Backend
-from monotensor.tensors.dispatch import Transform, backend_for, run
+from monotensor.tensors.dispatch import TRANSFORM, Transform, backend_for, run
 from monotensor.tensors.dtypes import Int, bool_, int64, kind_of
 from monotensor.tensors.functions.operands import Operand, as_axis, as_size, as_tensor, cast, is_tensor
 from monotensor.tensors.guards import require
@@ -179,9 +179,29 @@ def _adds_axis(item: object) -> bool:
     return item is None or (isinstance(item, _MaskAxis) and item.size is None)
 
 
+def _without_moving_slices(x: AnyTensor, key: Any) -> tuple[AnyTensor, Any]:
+    """Under `jit`, take each slice that starts at a number from the arguments, so that only its length is fixed."""
+    items = list(key) if isinstance(key, tuple) else [key]
+    if not any(isinstance(item, slice) and isinstance(item.start, Number) for item in items) or any(
+        map(is_array, items)
+    ):
+        return x, key
+    axes = [at for at, item in enumerate(items) if item is not None]
+    skipped = x.ndim - len(axes)
+    for axis, at in enumerate(axes):
+        item, axis = items[at], axis + skipped * any(each is ... for each in items[:at])
+        if isinstance(item, slice) and isinstance(item.start, Number) and item.step is None and 0 <= axis < x.ndim:
+            start, stop, size = item.start, item.stop, x.shape[axis]
+            if all(isinstance(n, int) for n in (start, stop, size)) and 0 <= start <= stop <= size:
+                shape = (*x.shape[:axis], int(stop - start), *x.shape[axis + 1 :])
+                x, items[at] = run(Backend.dynamic_slice, x, as_tensor(start), axes=(axis,), shape=shape), slice(None)
+    return x, tuple(items)
+
+
 @planned
 def getitem(x: Tensor[B, Any, K], key: Any) -> Tensor[B, Any, K]:
     """`x[key]`, for integers, slices, `None`, `...`, arrays of integers and masks."""
+    x, key = (x, key) if TRANSFORM.get() is None else _without_moving_slices(x, key)
     spans, shape, _, indices, place = select(x, key)
     starts, steps, lengths = (tuple([span[field] for span in spans]) for field in range(3))
     if not same(lengths, x.shape) or any(step != 1 for step in steps):

@@ -5,6 +5,7 @@ They are found by following names through the code of the function, and of whate
 
 import dis
 import sys
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
@@ -132,11 +133,11 @@ class _Search:
             case np.ndarray():
                 if value.nbytes <= _LARGEST_ARRAY:
                     self._bind(id(value), f"an element of {path}", value.tobytes)
-            case dict():
+            case Mapping() if not isinstance(value, Module):
                 self._whole((id(value), 0), f"a key of {path}", value.keys())
                 self._whole((id(value), 1), f"an item of {path}", value.values())
                 inside = [(f"{path}[{key!r}]", item) for key, item in value.items()]
-            case list() | set() | tuple():
+            case list() | set() | tuple() | deque():
                 if not isinstance(value, tuple):
                     self._whole(id(value), f"an item of {path}", value)
                 inside = [(f"{path}[{at}]", item) for at, item in enumerate(value) if not isinstance(item, _ATOMS)]

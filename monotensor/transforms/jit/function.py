@@ -4,12 +4,15 @@ import functools
 import inspect
 import sys
 import threading
+import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from types import MethodType
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, TypeVar, final, overload
+
+from numpy.typing import NDArray
 
 from monotensor.runtime.errors import DTypeError, ShapeError
 from monotensor.runtime.signature import as_array
@@ -88,7 +91,11 @@ class Jitted(Generic[P, R]):
     def cache_info(self) -> CacheInfo:
         return CacheInfo(self._compiles, len(self._used), tuple(self._reasons))
 
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+    @overload
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R: ...
+    @overload
+    def __call__(self, first: NDArray[Any], /, *args: NDArray[Any] | float, **kwargs: NDArray[Any] | float) -> R: ...
+    def __call__(self, /, *args: Any, **kwargs: Any) -> R:
         call = self._checked(args, kwargs) if self._specs and TRANSFORM.get() is None else Call(args, kwargs)
         if TRANSFORM.get() is not None or WATCHED.get() is not None:
             given, named = call.rebuilt(map(as_tensor, call.arrays), call.numbers)
@@ -148,6 +155,9 @@ class Jitted(Generic[P, R]):
             self._drop(next(iter(self._used)))
         self._compiles += 1
         self._reasons.append(reason)
+        if self._compiles == MOST_VERSIONS + 1:
+            advice = "Pass what changes as a tensor argument, or keep it in an mt.State"
+            warnings.warn(f"{self} was compiled {self._compiles} times, last because {reason}. {advice}", stacklevel=4)
         return version
 
     def _drop(self, version: Version) -> None:

@@ -1,13 +1,14 @@
 """One compiled version of a jitted function, and the conditions under which it stands for the function."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from operator import attrgetter, is_
 from sys import getrefcount
 from typing import Any
 
 import numpy as np
 
-from monotensor.runtime.errors import DTypeError
+from monotensor.runtime.errors import BoundsError, DTypeError
 from monotensor.runtime.trees import LEAF, put_together, take_apart
 from monotensor.tensors import random
 from monotensor.tensors.annotations import call_checked
@@ -55,7 +56,7 @@ class Version:
             numbers = self.tape.numbers if live_numbers else plain(tuple(self.tape.numbers))
             outputs = self._trace(tracer, function, roots, *call.rebuilt(inputs, numbers))
             read = [state for state in tracer.initial if state not in tracer.written]
-            self.frozen = {state: state.stored for state in read if freezes(state)}
+            self.frozen = {state: state.value for state in read if freezes(state)}
             self.read, self.written = [state for state in read if state not in self.frozen], list(tracer.written)
             self.homes = {state: state.stored.backend for state in (*self.read, *self.written)}
             self._numbers = list(self.tape.inputs)
@@ -137,7 +138,11 @@ class Version:
             host = get_backend("ndarray")
             inputs += [lift(filled(host, (), numbers[place], dtype)) for place, dtype in self._numbers]
         inputs += [lift(state.value) for state in self.read]
-        results = self._update(inputs) if self.written else self._program(inputs)
+        try:
+            results = self._update(inputs) if self.written else self._program(inputs)
+        except BoundsError as error:
+            error.add_note("No State has changed. Called without jit, the function names the index and its line.")
+            raise
         if self._only_tensors:
             return results[0] if self._returns is LEAF else put_together(self._returns, iter(results))
         supply, sizes = iter(results), self.sizes(call.shapes) or {}
@@ -173,6 +178,7 @@ class Version:
 _stored, _home = attrgetter("stored"), attrgetter("stored.backend")
 _ALONE = next(map(getrefcount, [object()])) + 1  # as counted above, when only its State holds a tensor
 _TENSOR = object()
+_supported = cache(as_dtype)
 
 
 def _flat(shapes: Sequence[Shape]) -> list[Any]:
@@ -194,4 +200,4 @@ def _value_of(leaf: Any, numbers: list[Any], sizes: dict[Variable, Size]) -> Any
 
 
 def _borrowed(array: Any, backend: Backend) -> AnyTensor:
-    return backend.borrow(np.asarray(array, as_dtype(array.dtype)))
+    return backend.borrow(np.asarray(array, _supported(array.dtype)))
