@@ -105,7 +105,7 @@ def hoist_packing(graph: Graph, evaluator: Backend) -> Graph:
 
 
 def _packed_outside(t: Rewriter, loop: Node) -> AnyTensor | None:
-    if loop.op not in (SCAN, WHILE):
+    if loop.op not in (SCAN, WHILE) or same(loop.attributes.get("length", 0), 1):  # one step is a checkpoint's
         return None
     assert isinstance(loop.op, Control)
     (body,), first = loop.attributes["bodies"], loop.op.captures_from(**loop.attributes)
