@@ -15,7 +15,7 @@ from monotensor.codegen.kernels.views import COPY, is_reshape, viewed
 from monotensor.codegen.ordering import Precedence
 from monotensor.codegen.steps import Check, Launch
 from monotensor.tensors.backend import Backend
-from monotensor.tensors.control import WHILE
+from monotensor.tensors.control import COND, WHILE
 from monotensor.tensors.graph import CONSTANT, INPUT, PROJECT, Graph, Node
 from monotensor.tensors.routines import CALL
 from monotensor.tensors.symbolic import product, same, variables
@@ -160,9 +160,11 @@ class Cut:
         self._units[check] = Check()
         for new, old in old_of.items():
             writers, readers = self._writers[self._numbers[new]], self._readers[self._numbers[old]]
-            if len(writers) != 1 or not isinstance(unit := self._units[writers[0]], Draft):
-                continue
-            safe = unit.may_overwrite(self._numbers[old], self._numbers[new])
+            unit = self._units[writers[0]] if len(writers) == 1 else None
+            if isinstance(unit, Node):  # each branch sees to it, as a graph with new State of its own
+                safe = unit.op is COND and unit.operands[0] is not old and unit.operands.count(old) <= 1
+            else:
+                safe = isinstance(unit, Draft) and unit.may_overwrite(self._numbers[old], self._numbers[new])
             if safe and not precedence.precedes(writers[0], [check, *readers]):
                 precedence.require(writers[0], [check, *readers])
                 self._overwritten[old] = new

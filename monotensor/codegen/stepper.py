@@ -117,12 +117,20 @@ class Stepper:
             result = Node(CALL, (), {}, kernel.fit.shape, kernel.buffers[0])
             return [Launch(kernel, (taken[0], *operands), result, (), "a routine writes it")]
         if node.op is COND:
-            wanted = [replace(body, outputs=tuple(body.outputs[index] for index in taken)) for body in bodies]
-            if_true, if_false = (tuple(self.steps(body, operands[1:], list(taken.values()))) for body in wanted)
+            if_true, if_false = (tuple(self._branch(body, operands[1:], taken)) for body in bodies)
             return [Branch(operands[0], if_true, if_false)]
 
         parts = node.attributes.get("parts", 1)
         return self._loop(node, operands, taken) if parts == 1 else [self._in_parts(node, parts, operands, taken)]
+
+    def _branch(self, body: Graph, given: list[Place], taken: dict[int, Place]) -> list[Step]:
+        """A result in the place of an operand is new `State`. Then the check is past, and nothing here can fail."""
+        apart = {at: place for at, place in taken.items() if place not in given}
+        old = {at: given.index(place) for at, place in taken.items() if at not in apart}
+        wanted = replace(body, outputs=tuple(body.outputs[at] for at in (*apart, *old)))
+        if not old:
+            return self.steps(wanted, given, list(apart.values()))
+        return [x for x in self.renewing(wanted, given, [*apart.values()], [*old.values()]) if not isinstance(x, Check)]
 
     def _in_parts(self, node: Node, parts: int, operands: list[Place], taken: dict[int, Place]) -> Loop:
         """A scan whose body is that of one part of the batch. Each part has temporary buffers of its own."""

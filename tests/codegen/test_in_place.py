@@ -69,6 +69,21 @@ def shifted(a, b, x, at):
     b.value = mt.cond(at > 1, lambda: b.value.T, lambda: b.value + 1)
 
 
+def branched(a, b, x, at):
+    old, row = b.value, x[at]
+
+    def change():
+        a.value, b.value = b.value.T + a.value * row, a.value + old
+        return a.value.sum(0)
+
+    return mt.cond(at > 1, change, lambda: row) + a.value[0]
+
+
+def crossed(a, b, x, at):
+    a.value, b.value = mt.cond(at > 1, lambda: (b.value, a.value * 2), lambda: (a.value + x, b.value.T))
+    return x[at]
+
+
 def looped(a, b, x, at):
     a.value = a.value.at[0].set(x[1])
     count = mt.while_loop(lambda n: n < x[at, 0] * 0 + 2, lambda n: n + 1, mt.tensor(0))
@@ -76,7 +91,8 @@ def looped(a, b, x, at):
 
 
 @pytest.mark.parametrize(
-    "change", [swap, transpose, read_after_write, own_product, own_rows, same_value, cache, shifted, looped]
+    "change",
+    [swap, transpose, read_after_write, own_product, own_rows, same_value, cache, shifted, branched, crossed, looped],
 )
 def test_a_program_changes_state_as_eager_code_does_or_not_at_all(change, backend):
     def made(home=backend):
@@ -168,6 +184,17 @@ def test_an_update_is_one_pass_with_no_copy(rule):
     fast = mt.specialize(lambda g: optimizer.step({"p": g}), p.value)
     assert fast.explain().count("[300, 70]") == 2  # in the signature, and one kernel
     assert workspace(fast) < 1024
+
+
+def test_an_update_in_a_branch_is_in_place_too():
+    made = [optim.Adam({"p": mt.Param(np.ones((300, 70), np.float32))}, accumulate=2) for _ in "ab"]
+    grads = np.random.default_rng(0).standard_normal((5, 300, 70), np.float32)
+    fast = mt.specialize(lambda g: made[0].step({"p": g}), grads[0])
+    assert workspace(fast) < grads[0].nbytes + 1024
+    for g in grads:
+        fast(g), made[1].step({"p": mt.tensor(g)})
+    (name,) = [name for name in fast.get_state() if not name.startswith("optimizer.")]
+    assert_allclose(fast.get_state()[name], made[1].params["p"].value, rtol=1e-6)
 
 
 def test_a_cache_costs_only_the_part_that_is_written():
