@@ -25,6 +25,7 @@ class Problem:
     shape: tuple[int, ...]
     classes: int = 0
     target: float = 1.0
+    width: int = 0  # of each step of the result, if that is a sequence
     tokens: int = 0  # how many there are to choose from, if the input is tokens
 
     def batch(self, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
@@ -32,7 +33,7 @@ class Problem:
         x = random.integers(0, self.tokens, self.shape) if self.tokens else random.standard_normal(self.shape, "f4")
         if self.classes:
             return x, random.integers(0, self.classes, self.shape[0])
-        return x, random.standard_normal((len(x), *self.model()(mt.tensor(x[:1])).shape[1:]), "f4")
+        return x, random.standard_normal((*x.shape[:2], self.width), "f4")
 
     def eager(self) -> Step:
         """Our step, on a copy of the model."""
@@ -131,8 +132,10 @@ _mlp, _encoder, _lstm = models.mlp, models.encoder, partial(models.recurrent, "L
 TUNED = {
     "mlp": Problem("MLP 784-256-128-10, batch 128", partial(_mlp, 784, 256, 128, 10), (128, 784), 10, 2),
     "cnn": Problem("Small CNN on 28×28, batch 64", models.cnn, (64, 1, 28, 28), 10, 2.5),
-    "transformer": Problem("Encoder 64 wide, 2 layers, 16×32", partial(_encoder, 64, 4, 2), (16, 32, 64), target=2.5),
-    "lstm": Problem("LSTM 40→64, 32×100", partial(_lstm, 40, 64), (32, 100, 40), target=2),
+    "transformer": Problem(
+        "Encoder 64 wide, 2 layers, 16×32", partial(_encoder, 64, 4, 2), (16, 32, 64), width=64, target=2.5
+    ),
+    "lstm": Problem("LSTM 40→64, 32×100", partial(_lstm, 40, 64), (32, 100, 40), width=64, target=2),
 }
 
 # The target of these is never to be slower. Do not tune the compiler to them.
@@ -142,10 +145,12 @@ UNTUNED = {
     "cnn-odd": Problem("Small CNN on 45×37, batch 19", partial(models.cnn, 45, 37), (19, 1, 45, 37), 10),
     "kws": Problem("Keyword spotter on 49×10, batch 32", models.keyword_spotter, (32, 1, 49, 10), 12),
     "resnet": Problem("ResNet-18 on 64×64, batch 8", models.resnet, (8, 3, 64, 64), 1000),
-    "transformer-odd": Problem("Encoder 120 wide, 3 layers, 5×145", partial(_encoder, 120, 5, 3), (5, 145, 120)),
-    "words": Problem("Embedding 20000×96, encoder, 12×50", models.words, (12, 50), tokens=20000),
-    "lstm-wide": Problem("LSTM 97→200, 2 layers, 11×61", partial(_lstm, 97, 200, 2), (11, 61, 97)),
-    "gru": Problem("GRU 33→96, 24×70", partial(models.recurrent, "GRU", 33, 96), (24, 70, 33)),
+    "transformer-odd": Problem(
+        "Encoder 120 wide, 3 layers, 5×145", partial(_encoder, 120, 5, 3), (5, 145, 120), width=120
+    ),
+    "words": Problem("Embedding 20000×96, encoder, 12×50", models.words, (12, 50), width=96, tokens=20000),
+    "lstm-wide": Problem("LSTM 97→200, 2 layers, 11×61", partial(_lstm, 97, 200, 2), (11, 61, 97), width=200),
+    "gru": Problem("GRU 33→96, 24×70", partial(models.recurrent, "GRU", 33, 96), (24, 70, 33), width=96),
 }
 
 PROBLEMS = TUNED | UNTUNED
