@@ -184,11 +184,8 @@ class Cut:
 
 def _may_fail(unit: Draft | Node | Check, vetted: Sequence[Node]) -> bool:
     if isinstance(unit, Draft):
-        group = unit.group
+        group, stored_by = unit.group, variables(unit.group.store)
         checked = group.target.operands[2] if group.indirect and group.target in vetted else None
-        looks_up = any(
-            use.node is not checked or variable not in variables(group.store)
-            for variable, (use, _) in group.lookups.items()
-        )
-        return looks_up or any(node.op is Backend.attention for node in unit.fused)
+        others = [use for at, (use, _) in group.lookups.items() if use.node is not checked or at not in stored_by]
+        return bool(others) or any(node.op is Backend.attention for node in unit.fused)
     return isinstance(unit, Node) and any(node.op in _MAY_FAIL for node in nodes_within([unit]))

@@ -31,7 +31,7 @@ def merged(first: Draft, second: Draft, most_buffers: int | None, repeated: bool
 
     If they are `repeated` in a loop, saving a launch is profit enough.
     """
-    passed = first.written & second.reads
+    passed, room = first.written & second.reads, min(most_buffers or _MOST_BUFFERS, _MOST_BUFFERS)
     if not passed and not (_is_map(first) and _is_map(second)):
         return None
     if second.group.anchor is not None or len(first.exprs) + len(second.exprs) > _MOST_EXPRS:
@@ -44,14 +44,18 @@ def merged(first: Draft, second: Draft, most_buffers: int | None, repeated: bool
         writes = _joined(earlier, later) if passed or repeated or _places(earlier) & _places(later) else None
         if writes is not None:
             draft = replace(host, writes=writes, fused=tuple(dict.fromkeys(first.fused + second.fused)))
-            return (
-                draft if len(draft.reads | draft.written) <= min(most_buffers or _MOST_BUFFERS, _MOST_BUFFERS) else None
-            )
+            return draft if len(draft.reads | draft.written) <= room else None
     return None
 
 
 def _is_map(draft: Draft) -> bool:
     return draft.group.anchor is None and draft.group.inner is None
+
+
+def _by_rows(draft: Draft) -> bool:
+    """Whether a reduction's elements lie side by side."""
+    inner = draft.group.inner
+    return inner is not None and all(has_stride(load.offset, inner, 0, 1) for load in draft.loads)
 
 
 def _real(axes: Sequence[Axis]) -> list[Axis]:
@@ -64,7 +68,7 @@ def _moved(guest: Draft, host: Draft, is_source: bool) -> tuple[Write, ...] | No
     if guest.group.anchor is not None:
         return None
     if guest.group.inner is not None:
-        if inner is None or not same(inner.extent, guest.group.inner.extent):
+        if inner is None or not same(inner.extent, guest.group.inner.extent) or _by_rows(guest) != _by_rows(host):
             return None
     elif inner is not None and not same(product(extents(own)), product(extents(space))):
         if at_most(product(extents(space)), _FEW_ROWS) or (is_source and cost(guest.exprs) > _CHEAP):
@@ -96,13 +100,11 @@ def _joined(earlier: Sequence[Write], later: Sequence[Write]) -> tuple[Write, ..
     """All writes, with each value that the later ones took from memory passed directly; None if one cannot be."""
     values = {(write.buffer, key(write.offset)): write.parts[0] for write in earlier}
     buffers = {write.buffer for write in earlier}
-    taken = [x for x in walk(*later) if isinstance(x, Element) and x.buffer in buffers]
-    if not all((x.buffer, key(x.offset)) in values for x in taken):
+    taken = {x: (x.buffer, key(x.offset)) for x in walk(*later) if isinstance(x, Element) and x.buffer in buffers}
+    if not all(place in values for place in taken.values()):
         return None
-    direct = rebuilt(
-        bundled(later), lambda x: values.get((x.buffer, key(x.offset)), x) if isinstance(x, Element) else x
-    )
-    return _writes(_shared(bundled([*earlier, *direct.parts])))
+    direct: dict[Expr, Expr] = {x: values[place] for x, place in taken.items()}
+    return _writes(_shared(bundled([*earlier, *rebuilt(bundled(later), lambda x: direct.get(x, x)).parts])))
 
 
 def _shared(root: Expr) -> Expr:

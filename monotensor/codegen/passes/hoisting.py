@@ -47,11 +47,9 @@ def _factors(term: Node) -> tuple[Node, ...]:
 
 
 def _transposed(x: Node) -> Node:
-    return (
-        x.operands[0]
-        if x.op is Backend.permute
-        else Node(Backend.permute, (x,), {"axes": (1, 0)}, x.shape[::-1], x.dtype)
-    )
+    if x.op is Backend.permute:
+        return x.operands[0]
+    return Node(Backend.permute, (x,), {"axes": (1, 0)}, x.shape[::-1], x.dtype)
 
 
 def _added_terms(body: Graph, number: int) -> dict[Node, tuple[Node, ...]]:
@@ -67,16 +65,14 @@ def _without_products(t: Rewriter, scan: Node) -> list[AnyTensor] | None:
     (body,), carries, xs, length = (scan.attributes[name] for name in ("bodies", "carries", "xs", "length"))
     sums = {at: terms for at in range(carries) if (terms := _added_terms(body, at))}
     factors = list(dict.fromkeys(x for terms in sums.values() for own in terms.values() for x in own))
-    new = [x for x in factors if x not in (*body.inputs[carries : carries + xs], *body.outputs[carries:])]
-    # Keeping them for every step must take no more than a few times what the scan reads or writes anyway.
-    room = sum(product(x.shape) for x in (*body.inputs[carries : carries + xs], *body.outputs[carries:]))
+    sequences = (*body.inputs[carries : carries + xs], *body.outputs[carries:])
+    new = [x for x in factors if x not in sequences]
+    # Keeping them for every step must take no more than twice what the scan reads or writes anyway.
+    room = sum(product(x.shape) for x in sequences)
     if not sums or not at_most(sum(product(x.shape) for x in new), 2 * room):
         return None
-    kept, operands, count = (
-        [at for at in range(len(body.outputs)) if at not in sums],
-        t.operands(scan),
-        carries - len(sums),
-    )
+    kept = [at for at in range(len(body.outputs)) if at not in sums]
+    operands, count = t.operands(scan), carries - len(sums)
     outputs = (*[body.outputs[at] for at in kept], *new)
     shorter = Graph(tuple(x for at, x in enumerate(body.inputs) if at not in sums), outputs)
     attributes = {**scan.attributes, "bodies": (shorter,), "carries": count}

@@ -19,6 +19,7 @@ _LONG_DEPTH, _DEPTH_BLOCK = 4096, 512  # a longer sum is added in blocks, which 
 _SUMS_IN_FLIGHT = 4  # the latency of a multiply-add, in cycles
 _SHORT_LOOP = 4  # steps that are written out, since a loop would cost as much as they do
 _SMALL_BYTES = 128 * 1024  # a right operand up to this size is in cache, or too short for prefetching to matter
+_TALL = 4  # rows, from which a tile has loads to spare
 _ROWS_AHEAD = 16  # of an operand that is not packed: enough to cover the latency of memory
 
 
@@ -128,30 +129,27 @@ class RegisterTile:
                 k.prefetch(buffer, ahead + pace * number // lines)
 
     def prefetch_epilogue(self, step: Size) -> None:
-        """The lines that the epilogue will touch, evenly over the steps, if they are too many to be in cache."""
-        kernel, depth, line = self.kernel, self.kernel.depth.extent, ALIGNMENT // self.kernel.left.dtype.itemsize
+        """The lines that the epilogue will touch, evenly over the steps."""
+        k, kernel, depth = self.k, self.kernel, self.kernel.depth.extent
+        line = ALIGNMENT // kernel.left.dtype.itemsize
         across = max(len(self.vectors) * self.vectors[0].lanes // line, 1)
-        touched = [
-            x for x in walk(kernel.value) if isinstance(x, Element | Write) and {kernel.row, kernel.column} <= x.axes
-        ]
-        places = {x.buffer: x.offset for x in touched if not any(isinstance(y, Lookup) for y in x.parts)}
-        size = product(extents(kernel.axes)) * kernel.row.extent * kernel.column.extent * kernel.left.dtype.itemsize
-        cold = kernel.turn is not None or not at_most(size * len(places), 4 * _SMALL_BYTES)
-        if (
-            not places
-            or not cold
-            or self.rows < 4
-            or not isinstance(depth, int)
-            or not self.rows * across <= depth <= _DEPTH_BLOCK
-        ):
+        spread = isinstance(depth, int) and self.rows >= _TALL and self.rows * across <= depth <= _DEPTH_BLOCK
+        if not spread or not (streams := _cold_streams(kernel)):
             return
-        number = self.k.bind(self.k.size(step * self.rows * across // depth), self.rows * across)
-        at = {
-            kernel.row: self.row + number // across,
-            kernel.column: self.column + self.vectors[0].start + number % across * line,
-        }
-        for buffer, offset in places.items():
-            self.k.prefetch(self.reader.buffers[buffer], self.reader.at(self.place | at).offset(offset))
+        number = k.bind(k.size(step * self.rows * across // depth), self.rows * across)
+        column = self.column + self.vectors[0].start + number % across * line
+        point = self.reader.at(self.place | {kernel.row: self.row + number // across, kernel.column: column})
+        for buffer, offset in streams.items():
+            k.prefetch(self.reader.buffers[buffer], point.offset(offset))
+
+
+def _cold_streams(kernel: Product) -> dict[int, Size]:
+    """The offset in each buffer of which an epilogue takes as many elements as it makes, unless they are in cache."""
+    touched = [x for x in walk(kernel.value) if isinstance(x, Element | Write)]
+    direct = [x for x in touched if not any(isinstance(part, Lookup) for part in x.parts)]
+    streams = {x.buffer: x.offset for x in direct if {kernel.row, kernel.column} <= x.axes}
+    size = product(extents((*kernel.axes, kernel.row, kernel.column))) * kernel.left.dtype.itemsize
+    return {} if kernel.turn is None and at_most(size * len(streams), 4 * _SMALL_BYTES) else streams
 
 
 def _unrolled(k: Builder, count: Size, ways: int) -> Iterator[tuple[int, Size]]:
