@@ -20,6 +20,7 @@ ROOT = Path(__file__).parents[1]
         "docs/operations.md",
         "docs/layers.md",
         "docs/control-flow.md",
+        "docs/jit.md",
         "docs/training.md",
         "docs/gradients.md",
         "docs/vision.md",
