@@ -82,6 +82,10 @@ def _carry_over(package: Path, draft: Path, ours: set[str]) -> None:
                 raise FormatError(f"{path} is in the way, and is not part of the earlier artifact; move it")
 
     shutil.copytree(package, draft, True, lambda *place: list(skipped(*place)), _link_or_copy, dirs_exist_ok=True)
+    for folder in sorted({Path(file).parent for file in ours}, reverse=True):  # those that another target has not
+        for emptied in (draft / folder / "__pycache__", draft / folder):
+            with contextlib.suppress(OSError):
+                emptied.rmdir()
 
 
 def _link_or_copy(source: str, destination: str) -> None:

@@ -1,5 +1,6 @@
 """Saving replaces an earlier artifact in one step, and nothing else."""
 
+import compileall
 import shutil
 import sys
 import tomllib
@@ -38,6 +39,12 @@ def test_saving_again_replaces_ours_and_keeps_theirs(tmp_path, monkeypatch, can_
     assert imported(save(tmp_path, 5)).run(np.zeros(2, "float32")).tolist() == [5, 5]
     assert all(path.read_text() == "mine" for path in theirs) and (package / "link").is_symlink()
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "notes", "pyproject.toml"]
+
+
+def test_saving_for_another_target_leaves_nothing_of_the_first(tmp_path):
+    compileall.compile_dir(save(tmp_path), quiet=1)
+    package = mt.specialize(lambda x: -x, SPEC).save(tmp_path, target="wasm32")
+    assert [path for path in tmp_path.rglob("*") if path.is_dir() or path.suffix in (".py", ".toml")] == [package]
 
 
 def test_a_loaded_artifact_outlives_its_replacement(tmp_path):

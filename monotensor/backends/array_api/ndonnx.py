@@ -57,7 +57,9 @@ class Ndonnx(ArrayApi):
             case Extreme(which, left, right):
                 return getattr(self.xp, f"{which}imum")(self.value_of(left), self.value_of(right))
             case Polynomial(terms):
-                parts = [reduce(operator.mul, map(self.value_of, atoms), self.value_of(scale)) for atoms, scale in terms]
+                parts = [
+                    reduce(operator.mul, map(self.value_of, atoms), self.value_of(scale)) for atoms, scale in terms
+                ]
                 return reduce(operator.add, parts)
         return self.xp.asarray(np.array([size], int64))
 
