@@ -52,12 +52,20 @@ def _ordered(node: Node, t: Rewriter, new: Callable[[Node], AnyTensor]) -> AnyTe
     places = t.gather(t.iota(size=product(table)).reshape(table), *indices).astype(int32).reshape(count)
     order = t.argsort(places, descending=False)
     places, values = t.gather(places, order), t.gather(values.reshape(count, *x.shape[len(indices) :]), order)
-    if combine != "set":
-        values = _running(t, places, values, combine)
-    coordinates: list[AnyTensor] = []
+    rest, coordinates = places, list[AnyTensor]()
     for size in reversed(table[1:]):
-        coordinates, places = [places % maximum(size, 1), *coordinates], places // maximum(size, 1)
-    return t.scatter(x, values, places, *coordinates, combine=combine)
+        coordinates, rest = [rest % maximum(size, 1), *coordinates], rest // maximum(size, 1)
+    if combine != "set":  # the old value goes in first, so that a short run has the bits that it has on a CPU
+        joined = run(getattr(Backend, combine), t.gather(x, rest, *coordinates), values)
+        values = _running(t, places, where(_behind(places, 1, values)[1], values, joined), combine)
+    return t.scatter(x, values, rest, *coordinates, combine="set")
+
+
+def _behind(places: AnyTensor, distance: AnyTensor | int, like: AnyTensor) -> tuple[AnyTensor, AnyTensor]:
+    """For each update: the one so far before it, and whether that has the same place."""
+    earlier = arange(places.shape[0], dtype=int32) - distance
+    at = earlier.maximum(0)
+    return at, ((earlier >= 0) & (places[at] == places)).reshape(places.shape[0], *[1] * (like.ndim - 1))
 
 
 def _running(t: Rewriter, places: AnyTensor, values: AnyTensor, combine: str) -> AnyTensor:
@@ -65,12 +73,10 @@ def _running(t: Rewriter, places: AnyTensor, values: AnyTensor, combine: str) ->
     count = places.shape[0]
 
     def widened(values: AnyTensor, distance: AnyTensor | int) -> AnyTensor:
-        total = values
-        for step in range(1, min(_RADIX, bounds(count)[1])):
-            earlier = arange(count, dtype=int32) - step * distance
-            at = earlier.maximum(0)
-            joins = ((earlier >= 0) & (places[at] == places)).reshape(count, *[1] * (values.ndim - 1))
-            total = where(joins, run(getattr(Backend, combine), values[at], total), total)
+        earlier = [_behind(places, step * distance, values) for step in range(min(_RADIX, bounds(count)[1]) - 1, 0, -1)]
+        total, *terms = *[values[at] for at, _ in earlier], values
+        for (_, joins), term in zip(earlier, terms, strict=True):
+            total = where(joins, run(getattr(Backend, combine), total, term), term)
         return total
 
     steps: Size = sum(

@@ -14,8 +14,19 @@ from monotensor.codegen.wgsl.formulas import formula
 from monotensor.codegen.wgsl.target import GpuTarget
 from monotensor.runtime.gpu.format import LARGEST_INDEX, Choice, Formula
 from monotensor.tensors.dtypes import DType, bool_, int32, uint32, uint64, unsigned_like
-from monotensor.tensors.layout import unflatten
-from monotensor.tensors.symbolic import Dim, Shape, Size, at_most, bounds, ceil_div, minimum, product, same, terms
+from monotensor.tensors.symbolic import (
+    Dim,
+    Shape,
+    Size,
+    at_most,
+    bounds,
+    ceil_div,
+    maximum,
+    minimum,
+    product,
+    same,
+    terms,
+)
 
 THREADS = 256  # the most that WebGPU guarantees
 _UNROLLED = 4  # steps of a loop: more saves few branches, and takes longer to compile
@@ -91,13 +102,17 @@ class GroupBuilder(Builder):
         return size if isinstance(size, int) else self.bind(self.size(size), count)
 
     def split(self, position: Size, shape: Sequence[Size]) -> Shape:
-        """The index at a position. With fixed sizes it is written so that a driver can tell each part's range."""
-        if isinstance(position, int) or not all(isinstance(size, int) and size > 0 for size in shape[1:]):
-            return tuple(map(self.plain, unflatten(position, shape), shape))
+        """The index at a position, written so that a driver can tell each part's range."""
+        if same(position, 0):
+            return (0,) * len(shape)
         rest, index = self.size(position).bitcast(uint32), list[Size]()
-        for size in map(int, reversed(shape[1:])):
-            index.append(0 if size == 1 else self.bind(self.compute("modulo", rest, size).bitcast(int32), size))
-            rest = rest if size == 1 else self.compute("quotient", rest, size)
+        for size in reversed(shape[1:]):
+            if same(size, 1):
+                index.append(0)
+                continue
+            divisor = self.size(size if at_most(1, size) else maximum(size, 1)).bitcast(uint32)
+            index.append(self.bind(self.compute("modulo", rest, divisor).bitcast(int32), size))
+            rest = self.compute("quotient", rest, divisor)
         index += [0 if same(size, 1) else self.bind(rest.bitcast(int32), size) for size in shape[:1]]
         return tuple(reversed(index))
 

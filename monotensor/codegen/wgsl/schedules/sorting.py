@@ -49,9 +49,10 @@ def schedule_ordering(out: Dispatches, kernel: RowWise) -> None:
     blocks = 1 if bounds(length)[1] <= block else out.name(ceil_div(length, block))
     word = int64 if kernel.source.dtype.itemsize == 8 else int32
     count = 0 if same(blocks, 1) else out.name(rows * length)
+    any_at_all = minimum(length, 1)  # an empty row has no element to repeat
     ranks, positions = out.region(word, 2 * count), out.region(int32, 2 * count)
 
-    with out.dispatch(kernel, (ceil_div(rows, THREADS // block), blocks)) as (group, (some, piece)):
+    with out.dispatch(kernel, (ceil_div(rows, THREADS // block), blocks), times=any_at_all) as (group, (some, piece)):
         k, team = group.k, Team(group.k, block)
         number, position = some * (THREADS // block) + team.number, piece * block + team.member
         row, inside = k.plain(minimum(number, rows - 1), rows), k.plain(minimum(position, length - 1), length)
