@@ -3,12 +3,12 @@
 from bisect import bisect, insort
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Generic, TypeVar
 
 from monotensor.codegen.target import ALIGNMENT
 from monotensor.tensors.graph import Node
-from monotensor.tensors.symbolic import Size, at_most, ceil_div, maximum, product, substitute, variables
+from monotensor.tensors.symbolic import Size, at_most, ceil_div, product, substitute, unproved_maximum, variables
 
 _TYPICAL_SIZE = 64  # stands for a run-time size when slots are compared; the plan is right for any
 
@@ -23,8 +23,14 @@ def aligned(size: Size) -> Size:
     return ceil_div(size, ALIGNMENT) * ALIGNMENT
 
 
+@lru_cache(maxsize=1 << 12)
 def typical(size: Size, guess: int = _TYPICAL_SIZE) -> int:
     return int(substitute(size, {dim: min(max(dim.low, guess), dim.high) for dim in variables(size)}))
+
+
+def _covers(larger: Size, smaller: Size) -> bool:
+    """A proof takes long to fail, so one example is tried first."""
+    return typical(smaller) <= typical(larger) and at_most(smaller, larger)
 
 
 @dataclass(eq=False)
@@ -42,12 +48,12 @@ class Slot(Generic[T]):
     def take(self, item: T, size: Size, life: tuple[int, int]) -> None:
         self.items.append(item)
         insort(self.lives, life)
-        if not any(at_most(size, need) for need in self.needs):
-            self.needs = [*(need for need in self.needs if not at_most(need, size)), size]
+        if not any(_covers(need, size) for need in self.needs):
+            self.needs = [*(need for need in self.needs if not _covers(size, need)), size]
 
     @property
     def size(self) -> Size:
-        return aligned(reduce(maximum, self.needs))
+        return aligned(reduce(unproved_maximum, self.needs))
 
 
 def plan_slots(steps: Sequence[Sequence[T]], size_of: Callable[[T], Size]) -> list[Slot[T]]:

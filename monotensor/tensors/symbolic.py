@@ -344,7 +344,12 @@ def minimum(a: Size, b: Size) -> Size:
 
 
 def maximum(a: Size, b: Size) -> Size:
-    return b if at_most(a, b) else a if at_most(b, a) else Extreme("max", *sorted((a, b), key=key))
+    return b if at_most(a, b) else a if at_most(b, a) else unproved_maximum(a, b)
+
+
+def unproved_maximum(a: Size, b: Size) -> Size:
+    """As `maximum`, for sizes of which the caller knows that neither can be proved the larger."""
+    return Extreme("max", *sorted((a, b), key=key))
 
 
 def at_most(a: Size, b: Size) -> bool:
