@@ -7,6 +7,7 @@ from typing import Any
 
 from monotensor.artifacts.names import commented, entry_stem, identifiers
 from monotensor.runtime.artifact import DIGEST, digest, library_symbol
+from monotensor.runtime.errors import BackendError
 from monotensor.runtime.signature import Signature
 from monotensor.runtime.trees import LEAF, Tree
 
@@ -52,6 +53,8 @@ export function loadSync(source: Source): Session;
 
 
 def array_class(dtype: str) -> str:
+    if dtype.startswith("complex"):
+        raise BackendError(f"JavaScript has no {dtype}; take and give the pairs of mt.view_as_real instead")
     return _ARRAYS.get(dtype, f"{dtype.capitalize()}Array")
 
 

@@ -12,7 +12,7 @@ from monotensor.runtime.errors import BackendError, BoundsError
 from monotensor.runtime.signature import Array
 from monotensor.runtime.trees import leaves_like, put_together
 from monotensor.tensors.backend import Backend
-from monotensor.tensors.dtypes import DType, float32, float64
+from monotensor.tensors.dtypes import DType, complex64, complex128, float32, float64
 from monotensor.tensors.graph import Graph, Node, replay
 
 _SIZES = (2, 17)  # less than a vector, and whole vectors with a tail
@@ -66,7 +66,7 @@ class _Call:
     state: dict[str, Array]
 
     def __post_init__(self) -> None:
-        self.expected = self.replayed({float32: float64})
+        self.expected = self.replayed({float32: float64, complex64: complex128})
         self._unwidened: list[Array] | None = None
 
     def replayed(self, wider: Mapping[DType, DType]) -> list[Array]:
@@ -88,8 +88,8 @@ class _Call:
         expected = self.expected[number]
         if got.shape != expected.shape:
             return None
-        scale = float(np.abs(expected[np.isfinite(expected)].astype(float)).max(initial=0)) or 1.0
-        allowed = _TOLERANCE * scale * (expected.dtype.kind == "f")
+        scale = float(np.abs(expected[np.isfinite(expected)] * 1.0).max(initial=0)) or 1.0
+        allowed = _TOLERANCE * scale * (expected.dtype.kind in "fc")
         distance = _distance(got, expected)
         if (distance > allowed).any():
             self._unwidened = self._unwidened or self.replayed({})
@@ -103,7 +103,7 @@ class _Call:
 def _distance(a: Array, b: Array) -> Array:
     """Zero where they are the same, and infinite where integers differ or only one is NaN or infinite."""
     with np.errstate(all="ignore"):
-        apart = np.abs(a.astype(float) - b) if a.dtype.kind == "f" else np.inf
+        apart = np.abs(a.astype(np.promote_types(a.dtype, float64)) - b) if a.dtype.kind in "fc" else np.inf
     return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.where(np.isnan(apart), np.inf, apart))
 
 
@@ -135,6 +135,8 @@ def _random(node: Node, sizes: dict[str, int], limit: int, generator: np.random.
     shape = [size if isinstance(size, int) else sizes[str(size)] for size in node.shape]
     if node.dtype.kind == "f":
         return generator.standard_normal(shape).astype(node.dtype)
+    if node.dtype.kind == "c":
+        return np.asarray(generator.standard_normal((*shape, 2)) @ [1, 1j], node.dtype)
     if node.dtype.kind == "b":
         return np.asarray(generator.random(shape) < 0.75)  # mostly true, as a mask is
     return generator.integers(min(limit, np.iinfo(node.dtype).max), size=shape).astype(node.dtype)

@@ -7,6 +7,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from monotensor.codegen.memory import Slot, aligned, plan_slots
+from monotensor.codegen.pairs import in_pairs
 from monotensor.codegen.source import EntryPoint, Source
 from monotensor.codegen.stepper import Stepper
 from monotensor.codegen.steps import Launch, Loop, Place, Step, Storage, blocks, flat, places
@@ -113,7 +114,7 @@ def _plan_entry(entry: EntryPoint, graph: Graph, stepper: Stepper, state: dict[s
         *range(len(inputs) - entry.overwrites, len(inputs)),
         *[len(inputs) + entry.reads.index(x) for x in entry.writes],
     ]
-    steps = stepper.renewing(graph, given + reads, results, old)
+    steps = stepper.renewing(in_pairs(graph), given + reads, results, old)
 
     touched = [[x for x in storages if x.region == "workspace"] for storages in _touched(steps, set())]
     slots = plan_slots(touched, lambda storage: storage.size)

@@ -14,7 +14,7 @@ from monotensor.io.shards import open_checkpoint
 from monotensor.optim import Optimizer
 from monotensor.runtime.errors import DTypeError, FormatError
 from monotensor.tensors import random
-from monotensor.tensors.dtypes import Float, kind_of
+from monotensor.tensors.dtypes import INEXACT, Complex, kind_of
 from monotensor.tensors.module import Module, members
 from monotensor.tensors.state import State
 
@@ -169,6 +169,8 @@ def _read(file: Container, keys: list[str], state: State) -> NDArray[Any]:
 
 def _converted(file: Container, key: str, state: State) -> NDArray[Any]:
     entry, shape, dtype = file.entries[key], state.stored.shape, state.stored.dtype
+    if kind_of(dtype) is Complex:
+        entry = entry.as_complex(shape)
     if entry.shape != shape:
         raise FormatError(f"misshapen: {key} is {entry.shape} in the file, but {shape} in the module")
     if entry.kind is not kind_of(dtype):
@@ -178,7 +180,7 @@ def _converted(file: Container, key: str, state: State) -> NDArray[Any]:
         return array
     with np.errstate(all="ignore"):
         result = array.astype(dtype)
-        kept = np.isinf(result) == np.isinf(array) if entry.kind is Float else result == array
+        kept = np.isinf(result) == np.isinf(array) if entry.kind in INEXACT else result == array
     if not np.all(kept):
         raise FormatError(f"out of range: {key} holds {entry.element} values that do not fit {dtype}")
     return result

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from monotensor.runtime.errors import DTypeError, FormatError
 from monotensor.runtime.files import write_atomically
-from monotensor.tensors.dtypes import Bool, Float, Int, Kind
+from monotensor.tensors.dtypes import Bool, Complex, Float, Int, Kind, complex128, float64
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -23,8 +23,9 @@ _KINDS: dict[str, type[Kind]] = {
     "BOOL": Bool,
     **dict.fromkeys(["I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64"], Int),
     **dict.fromkeys(["BF16", "F16", "F32", "F64"], Float),
+    "C64": Complex,
 }
-_NUMPY_KINDS: dict[str, type[Kind]] = {"b": Bool, "i": Int, "u": Int, "f": Float}
+_NUMPY_KINDS: dict[str, type[Kind]] = {"b": Bool, "i": Int, "u": Int, "f": Float, "c": Complex}
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,12 @@ class Entry:
         array = self.source()
         # Generated code relies on a bool being 0 or 1, and a file may hold any byte.
         return array.view(np.uint8).astype(bool) if array.dtype == bool else array
+
+    def as_complex(self, shape: object) -> "Entry":
+        """The format has no complex128, which is stored as pairs of float64 along a last axis."""
+        if (self.element, self.shape[:-1], self.shape[-1:]) != ("F64", shape, (2,)):
+            return self
+        return Entry(self.shape[:-1], self.element, Complex, lambda: self.read().view(complex128)[..., 0])
 
 
 @dataclass(frozen=True)
@@ -110,4 +117,5 @@ def write_container(path: PathLike, arrays: Mapping[str, NDArray[Any]], meta: Ma
         raise DTypeError(f"meta must be a dict of JSON data: {error}; convert a tensor with .tolist()") from None
     # safetensors writes an array's memory as it lies, whatever its strides.
     dense = {key: np.asarray(array, order="C") for key, array in arrays.items()}
+    dense |= {key: array[..., None].view(float64) for key, array in dense.items() if array.dtype == complex128}
     write_atomically(path, save(dense, {_VERSION_KEY: str(VERSION), _META_KEY: text}))

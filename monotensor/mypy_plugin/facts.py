@@ -36,8 +36,9 @@ NUMBERS = {
     "Bool": ("builtins.bool", "numpy.bool"),
     "Int": ("builtins.int", "numpy.integer", "monotensor.tensors.symbolic.Symbolic"),
     "Float": ("builtins.float", "numpy.floating"),
+    "Complex": ("builtins.complex", "numpy.complexfloating"),
 }
-DTYPE_NAMES = {"Bool": r"bool_?", "Int": r"u?int\d*", "Float": r"b?float\d*|double"}
+DTYPE_NAMES = {"Bool": r"bool_?", "Int": r"u?int\d*", "Float": r"b?float\d*|double", "Complex": r"complex\d*"}
 
 
 class Mismatch(Exception):

@@ -11,7 +11,7 @@ from monotensor.mypy_plugin.facts import Argument, Call, Facts, Kind, Mismatch, 
 
 Rule: TypeAlias = Callable[[Call], Facts]
 
-NUMBER, BITS, ALL = ("Float", "Int"), ("Int", "Bool"), ("Float", "Int", "Bool")
+NUMBER, BITS, ALL = ("Float", "Int", "Complex"), ("Int", "Bool"), ("Float", "Int", "Bool", "Complex")
 
 
 def _backend(operands: Sequence[Facts]) -> ProperType | None:
@@ -29,10 +29,18 @@ def _broadcast(ranks: Sequence[Rank]) -> Rank:
 
 
 def _promoted(kinds: Sequence[Kind]) -> Kind:
-    """The greatest of Bool < Int < Float."""
-    if "Float" in kinds:
-        return "Float"
+    """The greatest of Bool < Int < Float < Complex. A kind that is not known is taken to be real."""
+    if inexact := next((kind for kind in ("Complex", "Float") if kind in kinds), None):
+        return inexact
     return "Bool" if set(kinds) == {"Bool"} else agreed(kind for kind in kinds if kind != "Bool")
+
+
+def _given(gives: Kind, kind: Kind) -> Kind:
+    """A result's kind. "Inexact" is Float unless the operand is complex, and "Real" is the operand's unless it is."""
+    if gives in ("Inexact", "Real"):
+        real, other = ("Float", "Complex") if gives == "Inexact" else (kind, "Float")
+        return other if kind == "Complex" else real
+    return gives or kind
 
 
 def _plus(rank: Rank, change: int) -> Rank:
@@ -62,7 +70,7 @@ def _combined(operands: Sequence[Facts]) -> Facts:
 def elementwise(call: Call, *, takes: Sequence[str] = ALL, gives: Kind = None) -> Facts:
     result = _combined([call[at].facts for at in range(3) if not call[at].is_none])
     _allowed(result.kind, takes)
-    return replace(result, kind=gives or result.kind)
+    return replace(result, kind=_given(gives, result.kind))
 
 
 def select(call: Call, *, condition: int) -> Facts:
@@ -98,7 +106,7 @@ def _without_axes(call: Call) -> Rank:
 def reduction(call: Call, *, gives: Kind = None) -> Facts:
     x, keeps = call[0].facts, call["keepdims"].literal(False)
     reduced = 0 if call["axis"].is_none else _without_axes(call)
-    return Facts(x.backend, None if keeps is None else x.rank if keeps else reduced, gives or x.kind)
+    return Facts(x.backend, None if keeps is None else x.rank if keeps else reduced, _given(gives, x.kind))
 
 
 def total(call: Call) -> Facts:
@@ -110,7 +118,7 @@ def total(call: Call) -> Facts:
 def along_axis(call: Call, *, gives: Kind = None) -> Facts:
     x = call[0].facts
     _check_axes([call["axis"]], x.rank)
-    return replace(x, kind=gives or x.kind)
+    return replace(x, kind=_given(gives, x.kind))
 
 
 def _shape_rank(call: Call) -> Rank:
@@ -224,7 +232,7 @@ def ranked(call: Call, *, change: int = 0, rank: Rank = None, gives: Kind = None
     x = call[0].facts
     if isinstance(x.rank, int) and x.rank + change < 0:
         raise Mismatch(f"Too many axes for a tensor of rank {x.rank}")
-    return Facts(x.backend, _plus(x.rank, change) if rank is None else rank, gives or x.kind)
+    return Facts(x.backend, _plus(x.rank, change) if rank is None else rank, _given(gives, x.kind))
 
 
 def pair(call: Call, *, rank: Rank = None, gives: Kind = None) -> Facts:
@@ -278,8 +286,11 @@ def sequential(call: Call) -> Facts:
 
 _TABLE: dict[str, Rule] = {
     "add multiply maximum minimum clip": elementwise,
-    "subtract floor_divide remainder pow negative abs sign": partial(elementwise, takes=NUMBER),
-    "divide atan2 hypot": partial(elementwise, gives="Float"),
+    "subtract floor_divide remainder pow negative sign": partial(elementwise, takes=NUMBER),
+    "abs": partial(elementwise, takes=NUMBER, gives="Real"),
+    "divide reciprocal sqrt rsqrt exp expm1 log log1p log2 log10": partial(elementwise, gives="Inexact"),
+    "sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh": partial(elementwise, gives="Inexact"),
+    "atan2 hypot": partial(elementwise, gives="Float"),
     "bitwise_and bitwise_or bitwise_xor bitwise_invert": partial(elementwise, takes=BITS),
     "bitwise_left_shift bitwise_right_shift": partial(elementwise, takes=("Int",)),
     "equal not_equal less less_equal greater greater_equal": partial(elementwise, gives="Bool"),
@@ -289,7 +300,8 @@ _TABLE: dict[str, Rule] = {
     "matmul": matmul,
     "sum prod": total,
     "max min": reduction,
-    "mean var std": partial(reduction, gives="Float"),
+    "mean": partial(reduction, gives="Inexact"),
+    "var std": partial(reduction, gives="Float"),
     "any all": partial(reduction, gives="Bool"),
     "argmax argmin": partial(reduction, gives="Int"),
     "softmax log_softmax": partial(along_axis, gives="Float"),

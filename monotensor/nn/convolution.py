@@ -36,7 +36,7 @@ def _widths(name: str, padding: PerAxis | str, kernel: Shape, stride: Ints, dila
 
 def checked_filters(name: str, rank: int, x: AnyTensor, weight: AnyTensor) -> list[AnyTensor]:
     """The input and the weight, in one float type."""
-    x, weight = promoted((x, weight), floats=True)
+    x, weight = promoted((x, weight), floats=True, complexes=True)
     if weight.ndim != rank + 2 or not all(require(size >= 1, name) for size in weight.shape):
         raise ShapeError(f"{name} needs a weight with {rank + 2} axes, none of them empty; got {weight.shape}")
     return [x, weight]

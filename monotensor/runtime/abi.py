@@ -13,7 +13,10 @@ and the number of threads that this call may use.
 FORMAT_VERSION = 1
 POOL_RUN = "pool_run"
 
-DTYPES = ("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "float32", "float64")
+DTYPES = (
+    *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+    *("float32", "float64", "complex64", "complex128"),
+)
 PYTHON_API = (
     "PyEval_SaveThread",
     "PyEval_RestoreThread",

@@ -76,7 +76,7 @@ def _shown(shape: Sequence[int | str]) -> str:
 def _is_literal(value: object) -> bool:
     if isinstance(value, list | tuple | range):
         return not any(getattr(item, "ndim", 0) for item in value)
-    return isinstance(value, int | float) and not hasattr(value, "dtype")
+    return isinstance(value, int | float | complex) and not hasattr(value, "dtype")
 
 
 def as_array(value: Any, info: ArrayInfo) -> Array:
@@ -90,7 +90,9 @@ def as_array(value: Any, info: ArrayInfo) -> Array:
         raise ShapeError(f"{name} must be an array, but its rows differ in length") from error
     if (array.dtype.kind, array.itemsize) != (wanted.kind, wanted.itemsize):
         # Python's numbers have no width of their own.
-        literal = _is_literal(value) and (not array.size or array.dtype.kind + wanted.kind in ("ff", "if"))
+        literal = _is_literal(value) and (
+            not array.size or array.dtype.kind + wanted.kind in ("ff", "if", "cc", "fc", "ic")
+        )
         if not literal and not (array.dtype.kind in "iu" and wanted.kind in "iu"):
             got = array.dtype if array.dtype.kind in "biufc" else f"a {type(value).__name__} of {array.dtype}"
             raise DTypeError(f"{name} must be {wanted}, not {got}; convert it with np.asarray({name}, '{wanted}')")

@@ -35,6 +35,9 @@ Axes = tuple[int, ...]
 class TensorOps(ABC):
     """Operations that more than one kind shares."""
 
+    # Any other operation on complex tensors reaches a backend as operations on their parts.
+    complex_operations = frozenset(("view_as_real", "view_as_complex"))
+
     @abstractmethod
     def apply(self, op: AnyOp, *operands: AnyTensor, **attributes: Any) -> AnyTensor:
         """Carry out one operation. Every method of the contract that is not overridden comes here."""
@@ -173,6 +176,14 @@ class FloatTensorOps(TensorOps):
     ceil = elementwise(FLOAT)
     trunc = elementwise(FLOAT)
     round = elementwise(FLOAT)
+
+    # The same numbers as pairs along a last axis, and back. So a complex gradient is d/d(real) + i d/d(imag).
+    view_as_real = Op(
+        rules.view_as_real, gradient=lambda b, g, *_: [b.view_as_complex(g)], batching=batching.along_axes
+    )
+    view_as_complex = Op(
+        rules.view_as_complex, gradient=lambda b, g, *_: [b.view_as_real(g)], batching=batching.along_axes
+    )
 
     fourier = Op(fourier.fourier, fourier.plain_fourier, gradient=gradients.fourier, batching=batching.along_axes)
 

@@ -22,6 +22,11 @@ class Float(Kind):
 
 
 @final
+class Complex(Kind):
+    """Complex elements: pairs of floats."""
+
+
+@final
 class Int(Kind):
     """Signed and unsigned integer elements."""
 
@@ -38,11 +43,13 @@ BOOL: Kinds = (Bool,)
 NUMBER: Kinds = (Float, Int)
 BITS: Kinds = (Int, Bool)
 ANY: Kinds = (Float, Int, Bool)
+INEXACT: Kinds = (Float, Complex)
 
 bool_ = np.dtype("bool")
 int8, int16, int32, int64 = (np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))
 uint8, uint16, uint32, uint64 = (np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64))
 float32, float64 = np.dtype("float32"), np.dtype("float64")
+complex64, complex128 = np.dtype("complex64"), np.dtype("complex128")
 
 
 @dataclass(frozen=True)
@@ -60,9 +67,10 @@ ELEMENTS = {
         Element(bool_, Bool, uint8),
         *(Element(dtype, Int, dtype) for dtype in (int8, int16, int32, int64, uint8, uint16, uint32, uint64)),
         *(Element(dtype, Float, dtype) for dtype in (float32, float64)),
+        *(Element(dtype, Complex, dtype) for dtype in (complex64, complex128)),
     )
 }
-KIND_ORDER: dict[type[Kind], int] = {Bool: 0, Int: 1, Float: 2}
+KIND_ORDER: dict[type[Kind], int] = {Bool: 0, Int: 1, Float: 2, Complex: 3}
 
 
 def kind_of(dtype: DType) -> type[Kind]:
@@ -72,6 +80,16 @@ def kind_of(dtype: DType) -> type[Kind]:
 def unsigned_like(dtype: DType) -> DType:
     """The unsigned integer type of the same width."""
     return np.dtype(f"uint{8 * dtype.itemsize}")
+
+
+def part_dtype(dtype: DType) -> DType:
+    """The type of a complex type's parts."""
+    return float32 if dtype == complex64 else float64
+
+
+def complex_like(dtype: DType) -> DType:
+    """The complex type whose parts hold a float type."""
+    return np.promote_types(dtype, complex64)
 
 
 def as_dtype(dtype: DTypeLike) -> DType:
@@ -87,7 +105,9 @@ def as_dtype(dtype: DTypeLike) -> DType:
 
 @cache
 def promote(a: DType, b: DType) -> DType:
-    """The higher kind wins outright; within a kind, the smallest type that holds both."""
+    """The higher kind wins outright; within a kind, the smallest type that holds both. A float keeps its digits."""
+    if {kind_of(a), kind_of(b)} == set(INEXACT):
+        return np.promote_types(a, b)
     if kind_of(a) is not kind_of(b):
         return max(a, b, key=lambda dtype: KIND_ORDER[kind_of(dtype)])
     both = np.promote_types(a, b)

@@ -1,41 +1,47 @@
-"""Discrete Fourier transforms in O(n log n).
+"""Discrete Fourier transforms in O(n log n), with NumPy's arguments.
 
-A complex tensor is a pair `(real, imag)`. The transformed length is fixed; the other axes may have run-time sizes.
-`n` cuts the input or pads it with zeros, and `norm` is "backward", "ortho" or "forward", as in NumPy.
+The transformed lengths are fixed; the other axes may have run-time sizes. `n`, or `s` for several axes, cuts the input
+or pads it with zeros, and `norm` is "backward", "ortho" or "forward".
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
+from numpy.typing import DTypeLike
+
 from monotensor.runtime.errors import DTypeError, ShapeError
-from monotensor.tensors.dispatch import backend_for
+from monotensor.tensors.dispatch import backend_for, backend_for_new
+from monotensor.tensors.dtypes import Complex, as_dtype, kind_of
 from monotensor.tensors.fourier import Parts, transform
-from monotensor.tensors.functions.operands import as_axis, as_float, as_size, promoted
-from monotensor.tensors.functions.padding import pad_axis
+from monotensor.tensors.functions import complexes
+from monotensor.tensors.functions.elementwise import where
+from monotensor.tensors.functions.operands import AxisLike, as_axes, as_axis, as_inexact, as_size, as_sizes, as_tensor
+from monotensor.tensors.functions.padding import pad_axis, roll
 from monotensor.tensors.functions.shapes import moveaxis
-from monotensor.tensors.guards import require
+from monotensor.tensors.plans import planned
+from monotensor.tensors.selection import BackendLike
 from monotensor.tensors.symbolic import minimum
 from monotensor.tensors.tensor import AnyTensor
 
-__all__ = ["fft", "ifft", "irfft", "rfft"]
+__all__ = [
+    "fft", "fft2", "fftfreq", "fftn", "fftshift", "hfft", "ifft", "ifft2", "ifftn", "ifftshift", "ihfft",
+    "irfft", "irfft2", "irfftn", "rfft", "rfft2", "rfftfreq", "rfftn",
+]  # fmt: skip
 
-Pair: TypeAlias = tuple[AnyTensor, AnyTensor]
 Norm: TypeAlias = Literal["backward", "ortho", "forward"] | None
+Ints: TypeAlias = Sequence[int] | None
+
+_REVERSED: dict[Norm, Norm] = {None: "forward", "backward": "forward", "forward": "backward"}
 
 
-def _parts(name: str, x: Any, axis: int) -> Parts:
-    """The input, with the axis last."""
-    if not isinstance(x, tuple) and name in ("ifft", "irfft"):
-        raise DTypeError(f"{name} takes a tuple (real, imag) of two tensors, not a {type(x).__name__}")
-    parts = promoted(x, floats=True) if isinstance(x, tuple) and x else [as_float(x)]
-    if isinstance(x, tuple):
-        shapes = [part.shape for part in parts]
-        if name == "rfft" or len(parts) != 2 or parts[0].ndim != parts[1].ndim:
-            wanted = "one real tensor" if name == "rfft" else "a pair (real, imag) of one shape"
-            raise ShapeError(f"{name} takes {wanted}, but got a tuple with the shapes {shapes}")
-        if not all(require(a == b, name) for a, b in zip(*shapes, strict=True)):
-            raise ShapeError(f"{name} needs real and imaginary parts of one shape, but got {shapes}")
+def _parts(name: str, value: Any, axis: int) -> Parts:
+    """The input, with the axis last. A real one has one part."""
+    x = as_inexact(value)
+    if kind_of(x.dtype) is Complex and name in ("rfft", "ihfft"):
+        raise DTypeError(f"{name} takes a real tensor, not {x.dtype}; take .real, or use fft or ifft")
+    parts = (complexes.real(x), complexes.imag(x)) if kind_of(x.dtype) is Complex or name == "irfft" else (x,)
     return tuple(moveaxis(part, as_axis(name, axis, part.ndim), -1) for part in parts)
 
 
@@ -59,32 +65,131 @@ def _scaled(x: Parts, n: int, sign: int, norm: Norm) -> Parts:
     return tuple(part * n**-power if power else part for part in x)
 
 
-def _complex(name: str, x: Any, n: int | None, axis: int, norm: Norm) -> Pair:
+def _complex(name: str, x: Any, n: int | None, axis: int, norm: Norm) -> AnyTensor:
     parts, sign = _parts(name, x, axis), 1 if name == "ifft" else -1
     n = _length(name, parts[0].shape[-1] if n is None else n)
     keep = n // 2 + 1 if name == "rfft" else n
     real, imag = _scaled(transform(backend_for(parts), _fitted(parts, n), n, sign, keep), n, sign, norm)
-    return moveaxis(real, -1, axis), moveaxis(imag, -1, axis)
+    return complexes.complex(moveaxis(real, -1, axis), moveaxis(imag, -1, axis))
 
 
-def fft(x: AnyTensor | Pair, n: int | None = None, axis: int = -1, norm: Norm = None) -> Pair:
-    """The spectrum of a real tensor or of a pair."""
+@planned
+def fft(x: AnyTensor, n: int | None = None, axis: int = -1, norm: Norm = None) -> AnyTensor:
+    """The spectrum of a real or a complex tensor."""
     return _complex("fft", x, n, axis, norm)
 
 
-def ifft(x: Pair, n: int | None = None, axis: int = -1, norm: Norm = None) -> Pair:
+@planned
+def ifft(x: AnyTensor, n: int | None = None, axis: int = -1, norm: Norm = None) -> AnyTensor:
     """The inverse of `fft`."""
     return _complex("ifft", x, n, axis, norm)
 
 
-def rfft(x: AnyTensor, n: int | None = None, axis: int = -1, norm: Norm = None) -> Pair:
+@planned
+def rfft(x: AnyTensor, n: int | None = None, axis: int = -1, norm: Norm = None) -> AnyTensor:
     """The first `n // 2 + 1` terms of a real tensor's spectrum. The others are their conjugates."""
     return _complex("rfft", x, n, axis, norm)
 
 
-def irfft(x: Pair, n: int | None = None, axis: int = -1, norm: Norm = None) -> AnyTensor:
+@planned
+def irfft(x: AnyTensor, n: int | None = None, axis: int = -1, norm: Norm = None) -> AnyTensor:
     """The inverse of `rfft`. The result's length `n` is even unless it is given."""
     parts = _parts("irfft", x, axis)
     n = _length("irfft", 2 * (parts[0].shape[-1] - 1) if n is None else n)
     parts = _scaled(_fitted(parts, n // 2 + 1), n, 1, norm)  # scaled first, so that the kernel does it as it reads
     return moveaxis(backend_for(parts).fourier(*parts, n=n, sign=1, keep=n, mirrored=True), -1, axis)
+
+
+def hfft(x: AnyTensor, n: int | None = None, axis: int = -1, norm: Norm = None) -> AnyTensor:
+    """The real spectrum of a signal whose second half is the conjugate of this, its first."""
+    return irfft(complexes.conj(x), n, axis, _REVERSED.get(norm, norm))
+
+
+def ihfft(x: AnyTensor, n: int | None = None, axis: int = -1, norm: Norm = None) -> AnyTensor:
+    """The inverse of `hfft`."""
+    return complexes.conj(rfft(x, n, axis, _REVERSED.get(norm, norm)))
+
+
+def _each_axis(name: str, x: AnyTensor, s: Ints, axes: Ints) -> list[tuple[int | None, int]]:
+    """The length, if one is given, and the axis of each transform."""
+    sizes = None if s is None else [None if size == -1 else int(size) for size in as_sizes(name, s)]
+    chosen = as_axes(name, range(-len(sizes), 0) if axes is None and sizes is not None else axes, as_tensor(x).ndim)
+    if not chosen or (sizes is not None and len(sizes) != len(chosen)):
+        raise ShapeError(f"{name} needs at least one axis, and a length for each if any; got s={s} and axes={axes}")
+    return list(zip(sizes or [None] * len(chosen), chosen, strict=True))
+
+
+def fftn(x: AnyTensor, s: Ints = None, axes: Ints = None, norm: Norm = None) -> AnyTensor:
+    """`fft` along several axes; by default, all."""
+    for n, axis in reversed(_each_axis("fftn", x, s, axes)):
+        x = fft(x, n, axis, norm)
+    return x
+
+
+def ifftn(x: AnyTensor, s: Ints = None, axes: Ints = None, norm: Norm = None) -> AnyTensor:
+    for n, axis in reversed(_each_axis("ifftn", x, s, axes)):
+        x = ifft(x, n, axis, norm)
+    return x
+
+
+def rfftn(x: AnyTensor, s: Ints = None, axes: Ints = None, norm: Norm = None) -> AnyTensor:
+    """`rfft` along the last of the axes, and `fft` along the others."""
+    for number, (n, axis) in enumerate(reversed(_each_axis("rfftn", x, s, axes))):
+        x = (fft if number else rfft)(x, n, axis, norm)
+    return x
+
+
+def irfftn(x: AnyTensor, s: Ints = None, axes: Ints = None, norm: Norm = None) -> AnyTensor:
+    *others, last = _each_axis("irfftn", x, s, axes)
+    for n, axis in others:
+        x = ifft(x, n, axis, norm)
+    return irfft(x, *last, norm)
+
+
+def fft2(x: AnyTensor, s: Ints = None, axes: Ints = (-2, -1), norm: Norm = None) -> AnyTensor:
+    return fftn(x, s, axes, norm)
+
+
+def ifft2(x: AnyTensor, s: Ints = None, axes: Ints = (-2, -1), norm: Norm = None) -> AnyTensor:
+    return ifftn(x, s, axes, norm)
+
+
+def rfft2(x: AnyTensor, s: Ints = None, axes: Ints = (-2, -1), norm: Norm = None) -> AnyTensor:
+    return rfftn(x, s, axes, norm)
+
+
+def irfft2(x: AnyTensor, s: Ints = None, axes: Ints = (-2, -1), norm: Norm = None) -> AnyTensor:
+    return irfftn(x, s, axes, norm)
+
+
+def _frequencies(name: str, n: int, d: float, dtype: DTypeLike | None, backend: BackendLike | None) -> AnyTensor:
+    home, n = backend_for_new(backend), _length(name, n)
+    turns = home.iota(size=n if name == "fftfreq" else n // 2 + 1)
+    turns = where(turns >= (n + 1) // 2, turns - n, turns) if name == "fftfreq" else turns
+    return turns.astype(home.float_dtype if dtype is None else as_dtype(dtype)) / (n * d)
+
+
+def fftfreq(n: int, d: float = 1.0, dtype: DTypeLike | None = None, backend: BackendLike | None = None) -> AnyTensor:
+    """The frequency of each term of `fft`, for `n` samples that lie `d` apart."""
+    return _frequencies("fftfreq", n, d, dtype, backend)
+
+
+def rfftfreq(n: int, d: float = 1.0, dtype: DTypeLike | None = None, backend: BackendLike | None = None) -> AnyTensor:
+    """The frequency of each term of `rfft`."""
+    return _frequencies("rfftfreq", n, d, dtype, backend)
+
+
+def _shifted(name: str, value: AnyTensor, axes: AxisLike, sign: int) -> AnyTensor:
+    x = as_tensor(value)
+    for axis in as_axes(name, axes, x.ndim):
+        x = roll(x, sign * (x.shape[axis] // 2), axis)
+    return x
+
+
+def fftshift(x: AnyTensor, axes: AxisLike = None) -> AnyTensor:
+    """The terms with the frequency 0 moved to the middle."""
+    return _shifted("fftshift", x, axes, 1)
+
+
+def ifftshift(x: AnyTensor, axes: AxisLike = None) -> AnyTensor:
+    return _shifted("ifftshift", x, axes, -1)

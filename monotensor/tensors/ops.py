@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, NamedTuple, ParamSp
 
 from monotensor.runtime.errors import DTypeError, ShapeError
 from monotensor.tensors.batching import along_axes, broadcasting
-from monotensor.tensors.dtypes import DType, Kinds, bool_, kind_of
+from monotensor.tensors.dtypes import DType, Float, Kinds, bool_, kind_of
 from monotensor.tensors.guards import require
 from monotensor.tensors.symbolic import Shape, Size, Symbolic, bounds, minimum, resolve, same
 
@@ -78,7 +78,19 @@ class Op(Generic[P]):
     def __get__(self, backend: Any, owner: type) -> Any:
         if backend is None:
             return self
-        return vars(backend).setdefault(self.name, partial(backend.apply, self))
+        return vars(backend).setdefault(self.name, partial(self.carry_out, backend))
+
+    def carry_out(self, backend: Any, /, *operands: AnyTensor, **attributes: Any) -> AnyTensor:
+        """Hand the operation to a backend; or if it has complex tensors, the real operations that it stands for."""
+        is_complex = "dtype" in attributes and attributes["dtype"].kind == "c"
+        for x in operands:
+            is_complex = is_complex or x.dtype.kind == "c"
+        if is_complex and self.name not in backend.complex_operations:
+            from monotensor.tensors.complexes import lower  # which is written in tensor functions
+
+            return lower(backend, self, operands, attributes)
+        result: AnyTensor = backend.apply(self, *operands, **attributes)
+        return result
 
     def __repr__(self) -> str:
         return self.name
@@ -166,7 +178,8 @@ def composed(rule: Callable[..., Type], **rules: Any) -> Callable[[Callable[Conc
 
 
 def check_kind(op: AnyOp, x: AnyTensor, kinds: Kinds) -> None:
-    if kind_of(x.dtype) not in kinds:
+    """A complex tensor passes wherever a float does, until the operation turns out to have no meaning for it."""
+    if kind_of(x.dtype) not in kinds and not (x.dtype.kind == "c" and Float in kinds):
         names = " or ".join(kind.__name__ for kind in kinds)
         raise DTypeError(f"{op} takes {names} tensors, not {x.dtype}; convert it with .astype()")
 

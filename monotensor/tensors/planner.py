@@ -28,6 +28,7 @@ class Planner(Tracer):
     def __init__(self, base: TableBackend) -> None:
         super().__init__(base)
         self.arguments: list[Node] = []
+        self.complex_operations = base.complex_operations
 
     def stand_in(self, value: Any, change: Callable[[AnyTensor], AnyTensor] = lambda x: x) -> Any:
         """The value with a new input for each of its tensors, after a `change`."""

@@ -37,6 +37,8 @@ def describe(values: Iterable[Any], key: list[Any], natives: list[Any]) -> bool:
             key += kind, value
         elif kind is float:
             key += kind, value.hex()
+        elif kind is complex:
+            key += kind, repr(value)
         elif kind is tuple or kind is list:
             key += kind, len(value)
             if len(value) > _LONGEST_SEQUENCE or not describe(value, key, natives):

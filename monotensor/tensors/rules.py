@@ -6,7 +6,21 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from monotensor.runtime.errors import BoundsError, DTypeError, ShapeError
-from monotensor.tensors.dtypes import ANY, BOOL, FLOAT, INT, NUMBER, DType, Kinds, bool_, int64
+from monotensor.tensors.dtypes import (
+    ANY,
+    BOOL,
+    FLOAT,
+    INT,
+    NUMBER,
+    Complex,
+    DType,
+    Float,
+    Kinds,
+    complex_like,
+    int64,
+    kind_of,
+    part_dtype,
+)
 from monotensor.tensors.guards import require
 from monotensor.tensors.layout import regroup, unbroadcast
 from monotensor.tensors.ops import AnyOp, Type, broadcast_shapes, check_kind, stretches
@@ -29,9 +43,24 @@ def astype(op: AnyOp, x: AnyTensor, *, dtype: DType) -> Type:
 
 
 def bitcast(op: AnyOp, x: AnyTensor, *, dtype: DType) -> Type:
-    if dtype.itemsize != x.dtype.itemsize or bool_ in (dtype, x.dtype):
-        raise DTypeError(f"bitcast needs two number types of one width, not {x.dtype} and {dtype}; .astype() converts")
+    if dtype.itemsize != x.dtype.itemsize or {dtype.kind, x.dtype.kind} & {"b", "c"}:
+        raise DTypeError(
+            f"bitcast needs two real number types of one width, not {x.dtype} and {dtype}; .astype() converts"
+        )
     return Type(x.shape, dtype)
+
+
+def view_as_real(op: AnyOp, z: AnyTensor) -> Type:
+    check_kind(op, z, (Complex,))
+    return Type((*z.shape, 2), part_dtype(z.dtype))
+
+
+def view_as_complex(op: AnyOp, pairs: AnyTensor) -> Type:
+    if kind_of(pairs.dtype) is not Float:
+        raise DTypeError(f"{op} takes Float tensors, not {pairs.dtype}; convert it with .astype()")
+    if not pairs.ndim or not require(pairs.shape[-1] == 2, op.name):
+        raise ShapeError(f"{op} needs a last axis of 2, for the real and the imaginary part, not shape {pairs.shape}")
+    return Type(pairs.shape[:-1], complex_like(pairs.dtype))
 
 
 def where(op: AnyOp, condition: AnyTensor, a: AnyTensor, b: AnyTensor) -> Type:

@@ -16,6 +16,7 @@ from monotensor.tensors.backend import Backend
 from monotensor.tensors.dispatch import TRANSFORM, Handle, Transform, is_known
 from monotensor.tensors.dtypes import Float, Int, Kind, kind_of
 from monotensor.tensors.functions import (
+    complexes,
     elementwise,
     indexing,
     matrices,
@@ -85,6 +86,14 @@ class Tensor(Handle, Generic[B, D, K]):
         return shapes.matrix_transpose(self)
 
     @property
+    def real(self) -> Tensor[B, D, Float]:
+        return complexes.real(self)
+
+    @property
+    def imag(self) -> Tensor[B, D, Float]:
+        return complexes.imag(self)
+
+    @property
     def at(self) -> updates.At[Tensor[B, D, K]]:
         """Updates that give a new tensor: `x.at[key].set(v)`, and `add`, `multiply`, `min` and `max`."""
         return updates.At(self)
@@ -149,6 +158,9 @@ class Tensor(Handle, Generic[B, D, K]):
     def __float__(self) -> float:
         return float(self.item())
 
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
     def __index__(self) -> int:
         if kind_of(self.dtype) is not Int:
             raise DTypeError(f"a {self.dtype} tensor cannot stand for an integer; convert it with .astype('int64')")
@@ -211,6 +223,8 @@ class Tensor(Handle, Generic[B, D, K]):
 
     astype = elementwise.astype
     bitcast = elementwise.bitcast
+    conj = complexes.conj
+    angle = complexes.angle
     abs = elementwise.abs
     sign = elementwise.sign
     square = elementwise.square

@@ -11,7 +11,7 @@ from monotensor.runtime.errors import DTypeError, ShapeError, TraceError
 from monotensor.runtime.trees import Tree, take_apart
 from monotensor.tensors.annotations import hints, tensor_annotation
 from monotensor.tensors.backend import Backend
-from monotensor.tensors.dtypes import Bool, DType, Int, bool_, float64
+from monotensor.tensors.dtypes import Bool, Complex, DType, Int, bool_, complex_like, float64
 from monotensor.tensors.functions.operands import SCALARS, is_tensor, scalar_dtype
 from monotensor.tensors.symbolic import Dim
 from monotensor.transforms.spec import Spec
@@ -45,7 +45,7 @@ def annotated_spec(function: Callable[..., Any], name: str, backend: Backend) ->
     annotation = tensor_annotation(hints(function).get(name))
     if annotation is None or not isinstance(annotation.rank, int):
         raise TraceError(f"the rank of {name} is unknown; pass a Spec for it, or annotate it, as in Tensor[B, 2]")
-    dtypes: dict[object, Any] = {Int: backend.int_dtype, Bool: bool_}
+    dtypes: dict[object, Any] = {Int: backend.int_dtype, Bool: bool_, Complex: complex_like(backend.float_dtype)}
     return Spec([f"{name}.{axis}" for axis in range(annotation.rank)], dtypes.get(annotation.kind, backend.float_dtype))
 
 

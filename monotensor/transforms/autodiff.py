@@ -11,7 +11,7 @@ from monotensor.runtime.errors import TraceError, user_line
 from monotensor.tensors.backend import Backend, TableBackend
 from monotensor.tensors.control import Body, Tensors
 from monotensor.tensors.dispatch import backend_for, is_known, run
-from monotensor.tensors.dtypes import Float, kind_of
+from monotensor.tensors.dtypes import INEXACT, kind_of
 from monotensor.tensors.nans import WATCHED
 from monotensor.tensors.ops import AnyOp, Control, Gradients, Type, constant
 from monotensor.tensors.state import State
@@ -24,7 +24,8 @@ T = TypeVar("T")
 
 
 def is_float(x: AnyTensor | Type) -> bool:
-    return kind_of(x.dtype) is Float
+    """Whether it can have a gradient, as real and complex floats can."""
+    return kind_of(x.dtype) in INEXACT
 
 
 @final

@@ -10,7 +10,7 @@ from monotensor.runtime.errors import TraceError
 from monotensor.tensors import control
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.control import COND, SCAN, WHILE, Tensors
-from monotensor.tensors.dtypes import Float, kind_of
+from monotensor.tensors.dtypes import INEXACT, kind_of
 from monotensor.tensors.functions.creation import zeros_like
 from monotensor.tensors.graph import INPUT, Graph, Node, run_body
 from monotensor.tensors.ops import Control, Gradients, constant
@@ -26,7 +26,7 @@ _KEPT = 3  # times the size of its carries, that a step of a scan may keep for t
 
 
 def _carries_gradient(node: Node) -> bool:
-    return kind_of(node.dtype) is Float and node.op.gradient is not constant
+    return kind_of(node.dtype) in INEXACT and node.op.gradient is not constant
 
 
 def _spread(items: Iterable[T], flags: Sequence[bool]) -> list[T | None]:

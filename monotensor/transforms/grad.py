@@ -133,8 +133,8 @@ def _differentiate(
                 f"{name} needs a function that returns one number, not shape {value.shape}; "
                 "reduce it with .sum() or .mean(), or use mt.jacobian or mt.vjp"
             )
-        if not is_float(value):
-            raise DTypeError(f"{name} needs a function that returns a float, not {value.dtype}")
+        if value.dtype.kind != "f":
+            raise DTypeError(f"{name} needs a function that returns a real float, not {value.dtype}")
         return answer(call.arrange(call.pull([ones_like(value)], last_time=True)), value, *call.aux)
 
     return differentiated

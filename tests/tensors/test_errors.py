@@ -40,7 +40,7 @@ MISTAKES = [
     (lambda x, i: -(x > 0), mt.DTypeError, "negative"),
     (lambda x, i: i + 2**31, mt.DTypeError, "does not fit int32"),
     (lambda x, i: x + "1", mt.DTypeError, "str is not a tensor"),
-    (lambda x, i: x * np.complex64(1j), mt.DTypeError, "complex"),
+    (lambda x, i: mt.maximum(x, np.complex64(1j)), mt.DTypeError, "complex"),
     (lambda x, i: x + mt.State(X), mt.DTypeError, r"\.value"),
     (lambda x, i: x.astype("float16"), mt.DTypeError, "not a supported element type"),
     (lambda x, i: x.astype(None), mt.DTypeError, "not a supported element type"),

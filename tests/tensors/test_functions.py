@@ -91,7 +91,7 @@ X, INDEX = mt.zeros((2, 3)), mt.zeros((2, 3), "int64")
         (lambda: X.masked_select(X), "mask != 0"),
         (lambda: X.norm("fro"), "ord=2"),
         (lambda: mt.dynamic_slice(X, (0, 0), 1), "one size for each"),
-        (lambda: mt.fft.irfft(X), r"\(real, imag\)"),
+        (lambda: mt.fft.rfft(X * 1j), "takes a real tensor"),
         (lambda: mt.fft.rfft(X, norm="unit"), "ortho"),
         (lambda: mt.random.integers(3, 3), "low < high"),
         (lambda: mt.random.integers(3, (2, 2)), "bounds first"),

@@ -159,7 +159,7 @@ def test_weights_are_frozen_when_the_program_is_made():
         (lambda: mt.specialize(lambda x: x, ones(1), backend="tpu"), "no backend called 'tpu'"),
         (lambda: mt.specialize({"reset": (lambda x: x, ones(1))}), "cannot be called 'reset'"),
         (lambda: mt.Spec((None, 3)), "give a size that varies a name"),
-        (lambda: mt.Spec((2,), "complex64"), "not a supported element type"),
+        (lambda: mt.Spec((2,), "datetime64[s]"), "not a supported element type"),
     ],
 )
 def test_bad_requests_are_explained(call, message):

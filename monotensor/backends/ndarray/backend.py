@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from monotensor.backends.ndarray.ownership import are_private, private_copies
-from monotensor.backends.ndarray.table import TABLE
+from monotensor.backends.ndarray.table import COMPLEX, TABLE
 from monotensor.runtime.threads import check_threads, default_threads
 from monotensor.tensors.backend import Spelling, TableBackend
 from monotensor.tensors.graph import Graph
@@ -28,6 +28,7 @@ class NdArray(TableBackend):
 
     name = "ndarray"
     table = TABLE
+    complex_operations = frozenset(COMPLEX.split())
 
     def __init__(self, threads: int | None = None, float: DTypeLike = "float32") -> None:
         super().__init__(float)

@@ -8,6 +8,7 @@ from monotensor.backends.ndarray import maths, movement, neural, recurrence, red
 from monotensor.backends.ndarray.fourier import fourier
 from monotensor.backends.ndarray.random import threefry
 from monotensor.tensors.backend import Spelling, Tailored
+from monotensor.tensors.dtypes import complex_like
 
 _SAME_NAME = """
     add subtract multiply divide floor_divide remainder negative abs sign maximum minimum equal not_equal less
@@ -16,10 +17,18 @@ _SAME_NAME = """
     trunc
 """
 
+COMPLEX = """
+    view_as_real view_as_complex full reshape permute broadcast_to strided_slice concat gather where add subtract
+    multiply divide negative equal not_equal sqrt exp log sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh
+    prod matmul
+"""  # the operations whose spellings also take complex arrays
+
 TABLE: dict[str, Spelling | Tailored] = {name: getattr(np, name) for name in _SAME_NAME.split()} | {
     "full": lambda shape, value, dtype: np.full(shape, value, dtype) if shape else np.array(value, dtype),
     "iota": lambda size: np.arange(size, dtype=np.int64),
     "astype": maths.astype,
+    "view_as_real": lambda z: z[..., None].view(z.real.dtype),
+    "view_as_complex": lambda pairs: np.ascontiguousarray(pairs).view(complex_like(pairs.dtype))[..., 0],
     "bitcast": lambda x, dtype: x.view(dtype),
     "reshape": Tailored(lambda x, shape: methodcaller("reshape", shape)),
     "permute": Tailored(lambda x, axes: methodcaller("transpose", axes)),

@@ -19,7 +19,7 @@ from monotensor.runtime.gpu.adapters import AdapterLike, adapters
 from monotensor.runtime.gpu.arrays import DeviceArray
 from monotensor.runtime.gpu.device import Device
 from monotensor.tensors.backend import Backend
-from monotensor.tensors.dtypes import DType, float32, float64
+from monotensor.tensors.dtypes import DType, complex128, float32, float64
 from monotensor.tensors.graph import Graph
 from monotensor.tensors.ops import AnyOp
 from monotensor.tensors.selection import forget, get_backend, is_shared
@@ -73,8 +73,8 @@ class Wgpu(Backend):
         return partial(tuned, self.gpu, target) if self.tunes else None
 
     def _check(self, dtype: DType) -> None:
-        if dtype == float64 and not self.target.has_float64:
-            raise BackendError(f"{self.device} has no float64; convert with .astype('float32') before moving there")
+        if dtype in (float64, complex128) and not self.target.has_float64:
+            raise BackendError(f"{self.device} has no float64; convert to float32 or complex64 before moving there")
 
     def wrap(self, array: DeviceArray) -> AnyTensor:
         return Tensor(Resident(array), self, array.shape, array.dtype)
@@ -82,9 +82,12 @@ class Wgpu(Backend):
     def unwrap(self, x: AnyTensor) -> DeviceArray:
         """The elements of one of this backend's tensors, in row-major order."""
         resident: Resident = x.native
-        return (
-            resident.array if resident.axes is None else self._operations.run(Backend.reshape, [x], {"shape": x.shape})
-        )
+        return resident.array if resident.axes is None else self.unwrap(self._copy(x))
+
+    def _copy(self, x: AnyTensor) -> AnyTensor:
+        if x.dtype.kind == "c":
+            return self.view_as_complex(self._copy(self.view_as_real(x)))
+        return self.wrap(self._operations.run(Backend.reshape, [x], {"shape": x.shape}))
 
     def from_numpy(self, array: NDArray[Any]) -> AnyTensor:
         self._check(array.dtype)
@@ -110,9 +113,9 @@ class Wgpu(Backend):
             axes = tuple((x.native.axes or range(x.ndim))[axis] for axis in order)
             resident = Resident(x.native.array, None if axes == tuple(range(x.ndim)) else axes)
             return Tensor(resident, self, tuple(x.shape[axis] for axis in order), x.dtype)
-        if op is Backend.reshape:
-            array = self.unwrap(operands[0])
-            return self.wrap(DeviceArray(array.memory, attributes["shape"], array.dtype, array.checks))
+        if op in (Backend.reshape, Backend.view_as_real, Backend.view_as_complex):
+            array, (shape, dtype) = self.unwrap(operands[0]), op.infer(*operands, **attributes)
+            return self.wrap(DeviceArray(array.memory, shape, dtype, array.checks))
         if op is Backend.concat and len(operands) > _MOST_JOINED:
             step = -(-len(operands) // _MOST_JOINED)
             groups = [operands[start : start + step] for start in range(0, len(operands), step)]
@@ -121,9 +124,7 @@ class Wgpu(Backend):
 
     def reserve(self, values: list[AnyTensor], shared: Collection[int]) -> list[AnyTensor]:
         return [
-            x
-            if at not in shared and x.native.axes is None and _holders(x) == _ALONE
-            else self.wrap(self._operations.run(Backend.reshape, [x], {"shape": x.shape}))
+            x if at not in shared and x.native.axes is None and _holders(x) == _ALONE else self._copy(x)
             for at, x in enumerate(values)
         ]
 

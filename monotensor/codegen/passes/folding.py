@@ -37,6 +37,6 @@ def _fold(t: Rewriter, node: Node, largest: int) -> AnyTensor | None:
     for step in in_order([node]):
         values[step] = evaluate(step, t.base, *[values[operand] for operand in step.operands])
     result = t.base.to_numpy(values[node])
-    if result.size == 1 and not weights and (result == result).all():
+    if result.size == 1 and not weights and node.dtype.kind != "c" and (result == result).all():
         return t.full(shape=node.shape, value=result.item(), dtype=node.dtype)
     return t.from_numpy(result)

@@ -11,6 +11,7 @@ from monotensor.tensors.symbolic import Size, at_most, product, same
 from monotensor.tensors.tensor import AnyTensor
 
 WIDEST_HEAD = 512  # the attention kernel keeps a few vectors of queries and of results on the stack
+_PAIRING = (Backend.view_as_real, Backend.view_as_complex)  # each undoes the other
 WINDOWED = (Backend.conv, Backend.correlate, Backend.pool, Backend.unpool)
 
 
@@ -28,7 +29,9 @@ def expand(t: Rewriter, node: Node) -> AnyTensor | None:
 
 def tidy(t: Rewriter, node: Node) -> AnyTensor | None:
     op, operands = node.op, t.operands(node)
-    if op not in (INPUT, Backend.full) and same(product(node.shape), 0):
+    if op in _PAIRING:
+        return t.operands(node.operands[0])[0] if node.operands[0].op in _PAIRING else None
+    if op not in (INPUT, Backend.full) and node.dtype.kind != "c" and same(product(node.shape), 0):
         return t.full(shape=node.shape, value=0, dtype=node.dtype)
     if isinstance(op, View):
         return _view(t, node)

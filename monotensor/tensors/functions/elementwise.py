@@ -10,8 +10,8 @@ from numpy.typing import DTypeLike
 
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.dispatch import Handle, run
-from monotensor.tensors.dtypes import FLOAT, Bool, Float, as_dtype, bool_, kind_of
-from monotensor.tensors.functions.operands import Operand, as_float, as_tensor, cast, promoted
+from monotensor.tensors.dtypes import FLOAT, INEXACT, Bool, Complex, Float, as_dtype, bool_, kind_of
+from monotensor.tensors.functions.operands import Operand, as_inexact, as_tensor, cast, promoted
 from monotensor.tensors.ops import Elementwise
 from monotensor.tensors.plans import planned
 
@@ -32,13 +32,13 @@ def _same_kind(op: Elementwise[...]) -> Callable[[Tensor[B, D, K]], Tensor[B, D,
 
 
 def _to_float(op: Elementwise[...]) -> Callable[[Tensor[B, D, Any]], Tensor[B, D, Float]]:
-    return _public(lambda x: run(op, as_float(x)), op.name)
+    return _public(lambda x: run(op, as_inexact(x)), op.name)
 
 
 def _rounding(op: Elementwise[...]) -> Callable[[Tensor[B, D, K]], Tensor[B, D, K]]:
     def function(value: Any) -> AnyTensor:
         x = as_tensor(value)
-        return run(op, x) if kind_of(x.dtype) is Float else x
+        return run(op, x) if kind_of(x.dtype) in INEXACT else x
 
     return _public(function, op.name)
 
@@ -49,7 +49,7 @@ def _binary(op: Elementwise[...], *, exact: bool = False) -> Callable[[Operand, 
     def function(a: Any, b: Any) -> AnyTensor:
         alike = isinstance(a, Handle) and isinstance(b, Handle) and a.dtype is b.dtype
         if not alike or (floats and kind_of(a.dtype) is not Float):
-            a, b = promoted((a, b), floats=floats, exact=exact)
+            a, b = promoted((a, b), floats=floats, complexes=True, exact=exact)
         return run(op, a, b)
 
     return _public(function, op.name)
@@ -124,9 +124,9 @@ def pow(base: Operand, exponent: Operand) -> AnyTensor:
     if isinstance(exponent, int | float) and kind_of(x.dtype) is not Bool:
         if exponent in (1, 2, 3):
             return x if exponent == 1 else x * x if exponent == 2 else x * x * x
-        if exponent in (0.5, -1) and kind_of(x.dtype) is Float:  # NumPy's own shortcuts
+        if exponent in (0.5, -1) and kind_of(x.dtype) in INEXACT:  # NumPy's own shortcuts
             return sqrt(x) if exponent == 0.5 else reciprocal(x)
-        if exponent == -0.5:  # unlike a root, a power takes -0 for 0 and -inf for inf
+        if exponent == -0.5 and kind_of(x.dtype) is Float:  # unlike a root, a power takes -0 for 0 and -inf for inf
             return rsqrt(where(x == -math.inf, math.inf, x + 0.0))
     return run(Backend.pow, x, power)
 
@@ -148,14 +148,20 @@ def isnan(x: Tensor[B, D, Any]) -> Tensor[B, D, Bool]:
     return not_equal(x, x)
 
 
+def _of_size(value: Any, join: Callable[[AnyTensor], AnyTensor], test: Callable[[AnyTensor], AnyTensor]) -> AnyTensor:
+    """A test of each element's size. For a complex one, the tests of its two parts are joined."""
+    x = as_inexact(value)
+    return join(test(abs(run(Backend.view_as_real, x)))) if kind_of(x.dtype) is Complex else test(abs(x))
+
+
 @planned
 def isinf(x: Tensor[B, D, Any]) -> Tensor[B, D, Bool]:
-    return equal(abs(as_float(x)), math.inf)
+    return _of_size(x, lambda both: both.any(-1), lambda size: equal(size, math.inf))
 
 
 @planned
 def isfinite(x: Tensor[B, D, Any]) -> Tensor[B, D, Bool]:
-    return less(abs(as_float(x)), math.inf)
+    return _of_size(x, lambda both: both.all(-1), lambda size: less(size, math.inf))
 
 
 def _truth(x: Operand) -> AnyTensor:

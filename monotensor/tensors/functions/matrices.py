@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from monotensor.runtime.errors import ShapeError
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.dispatch import backend_for, run
+from monotensor.tensors.functions.complexes import conj
 from monotensor.tensors.functions.elementwise import where
 from monotensor.tensors.functions.operands import AxisLike, Operand, as_axes, as_axis, as_size, as_tensor, promoted
 from monotensor.tensors.functions.padding import along, pad_axis, window
@@ -108,9 +109,9 @@ def _vectors(name: str, a: Operand, b: Operand, axis: int) -> tuple[AnyTensor, A
 
 @planned
 def vecdot(a: Operand, b: Operand, axis: int = -1) -> AnyTensor:
-    """The dot products of the vectors along an axis. The other axes broadcast."""
+    """The dot products of the vectors along an axis, with `a` conjugated. The other axes broadcast."""
     left, right, at = _vectors("vecdot", a, b, axis)
-    return (left * right).sum(at)
+    return (conj(left) * right).sum(at)
 
 
 @planned

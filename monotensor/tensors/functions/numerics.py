@@ -8,7 +8,7 @@ import numpy as np
 
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.dispatch import run
-from monotensor.tensors.dtypes import Bool, Float, as_dtype, kind_of
+from monotensor.tensors.dtypes import INEXACT, Bool, Complex, Float, as_dtype, kind_of
 from monotensor.tensors.functions.elementwise import greater_of, isfinite, lesser_of, where
 from monotensor.tensors.functions.operands import Operand, as_float, as_tensor, promoted
 from monotensor.tensors.plans import planned
@@ -71,7 +71,9 @@ def nan_to_num(
     x: Tensor[B, D, K], nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> Tensor[B, D, K]:
     """NaN and the infinities replaced, the latter by default with the greatest and the least finite value."""
-    if kind_of((x := as_tensor(x)).dtype) is not Float:
+    if kind_of((x := as_tensor(x)).dtype) is Complex:
+        return run(Backend.view_as_complex, nan_to_num(run(Backend.view_as_real, x), nan, posinf, neginf))
+    if kind_of(x.dtype) is not Float:
         return x
     limit = float(np.finfo(x.dtype).max)
     high = where(x == np.inf, limit if posinf is None else posinf, x)
@@ -82,7 +84,7 @@ def nan_to_num(
 def isclose(a: Operand, b: Operand, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> AnyTensor:
     """Whether `|a - b| <= atol + rtol * |b|`. An infinity is close only to itself."""
     x, y = promoted((a, b))
-    if kind_of(x.dtype) is not Float:
+    if kind_of(x.dtype) not in INEXACT:
         x, y = x.astype(x.backend.widest_float), y.astype(x.backend.widest_float)
     close = (x == y) | (((x - y).abs() <= atol + rtol * y.abs()) & isfinite(y))
     return close | (x.isnan() & y.isnan()) if equal_nan else close

@@ -14,7 +14,21 @@ from numpy.typing import NDArray
 from monotensor.runtime.errors import DTypeError, ShapeError
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.dispatch import Handle, backend_for, run
-from monotensor.tensors.dtypes import KIND_ORDER, Bool, DType, Float, Int, as_dtype, bool_, kind_of, limits, promote
+from monotensor.tensors.dtypes import (
+    INEXACT,
+    KIND_ORDER,
+    Bool,
+    Complex,
+    DType,
+    Float,
+    Int,
+    as_dtype,
+    bool_,
+    complex_like,
+    kind_of,
+    limits,
+    promote,
+)
 from monotensor.tensors.guards import require
 from monotensor.tensors.numbers import Number, plain
 from monotensor.tensors.symbolic import Shape, Size, Symbolic, resolve
@@ -22,12 +36,12 @@ from monotensor.tensors.symbolic import Shape, Size, Symbolic, resolve
 if TYPE_CHECKING:
     from monotensor.tensors.tensor import AnyTensor
 
-Scalar: TypeAlias = bool | int | float | np.number[Any] | np.bool_ | Symbolic
+Scalar: TypeAlias = bool | int | float | complex | np.number[Any] | np.bool_ | Symbolic
 Operand: TypeAlias = "AnyTensor | NDArray[Any] | Scalar"
 ShapeLike: TypeAlias = "Size | Sequence[Size]"
 AxisLike: TypeAlias = int | Sequence[int] | None
 
-SCALARS = (int, float, np.number, np.bool_, Symbolic)
+SCALARS = (int, float, complex, np.number, np.bool_, Symbolic)
 LARGEST_RANK = 32
 _MOST_ELEMENTS = 2**59  # whose bytes an int64 still counts
 
@@ -54,7 +68,9 @@ def copied(data: Any, backend: Backend, dtype: DType | None = None) -> AnyTensor
                 array = values.astype(dtype)
         if dtype is None and array.dtype.kind == "f":
             dtype = backend.float_dtype
-    if array.dtype.kind == "f" and dtype is not None and kind_of(dtype) is Float:
+        elif dtype is None and array.dtype.kind == "c":
+            dtype = complex_like(backend.float_dtype)
+    if dtype is not None and array.dtype.kind + dtype.kind in ("ff", "fc", "cc"):
         with np.errstate(over="ignore"):
             array = array.astype(dtype, copy=False)
     x = backend.from_numpy(array.astype(as_dtype(array.dtype), copy=False).view(as_dtype(array.dtype)))
@@ -69,6 +85,8 @@ def _check_fits(value: int, dtype: DType) -> None:
 def scalar_dtype(value: object, backend: Backend) -> DType:
     if isinstance(value, bool | np.bool_):
         return bool_
+    if isinstance(value, complex | np.complexfloating):
+        return complex_like(backend.float_dtype)
     return backend.int_dtype if isinstance(value, int | np.integer | Symbolic) else backend.float_dtype
 
 
@@ -81,8 +99,8 @@ def filled(backend: Backend, shape: Shape, value: Any, dtype: DType) -> AnyTenso
         value = plain(value)
     if isinstance(value, np.generic):
         value = value.item()
-    if isinstance(value, complex):
-        raise DTypeError(f"{value} is complex, and tensors hold only real numbers; use its .real and .imag")
+    if isinstance(value, complex) and kind_of(dtype) not in (Complex, Bool):
+        raise DTypeError(f"{value} is complex, which {dtype} cannot hold; take its .real, or use a complex tensor")
     if isinstance(value, Symbolic):
         if kind_of(dtype) is Int:
             low, high = limits(dtype)  # sizes are computed in int64, so there is no guard for a limit beyond that
@@ -94,7 +112,7 @@ def filled(backend: Backend, shape: Shape, value: Any, dtype: DType) -> AnyTenso
         if isinstance(value, float):
             value = 0 if math.isnan(value) else min(max(value, limits(dtype)[0]), limits(dtype)[1])
         _check_fits(value, dtype)
-    convert = {Float: float, Int: int, Bool: bool}[kind_of(dtype)]
+    convert = {Complex: complex, Float: float, Int: int, Bool: bool}[kind_of(dtype)]
     return backend.full(shape=shape, value=convert(value), dtype=dtype)
 
 
@@ -119,32 +137,41 @@ def as_float(value: Any) -> AnyTensor:
     return x if kind_of(x.dtype) is Float else cast(x, x.backend.float_dtype)
 
 
+def as_inexact(value: Any) -> AnyTensor:
+    """As `as_float`, for a function that also takes complex tensors."""
+    x = as_tensor(value)
+    return x if kind_of(x.dtype) in INEXACT else cast(x, x.backend.float_dtype)
+
+
 def _common_dtype(tensors: list[AnyTensor], numbers: list[Any], backend: Backend, exact: bool) -> DType:
-    if len({x.dtype for x in tensors}) == 1 and kind_of(tensors[0].dtype) is Float:  # which no number outranks
-        return tensors[0].dtype
+    if len({x.dtype for x in tensors}) == 1 and kind_of(tensors[0].dtype) is Float:  # which no number widens
+        is_complex = any(isinstance(x, complex | np.complexfloating) for x in numbers)
+        return complex_like(tensors[0].dtype) if is_complex else tensors[0].dtype
     tiers = (
         [x.dtype for x in tensors if x.shape or (exact and kind_of(x.dtype) is Int)],
         [x.dtype for x in tensors if not x.shape],
         [scalar_dtype(x, backend) for x in numbers],
     )
-    return max((reduce(promote, tier) for tier in tiers if tier), key=lambda dtype: KIND_ORDER[kind_of(dtype)])
+    found = [reduce(promote, tier) for tier in tiers if tier]
+    highest = max(found, key=lambda dtype: KIND_ORDER[kind_of(dtype)])
+    return complex_like(next(x for x in found if kind_of(x) in INEXACT)) if kind_of(highest) is Complex else highest
 
 
 def promoted(
-    values: Sequence[Any], *, floats: bool = False, exact: bool = False, beside: object = None
+    values: Sequence[Any], *, floats: bool = False, complexes: bool = False, exact: bool = False, beside: object = None
 ) -> list[AnyTensor]:
     """The operands as tensors of one dtype, by PyTorch's rule.
 
     Tensors with axes outrank those without, which outrank numbers; a lower rank matters only if its kind is higher.
-    `floats` asks for a float type. `exact` never cuts an integer down to fit, as comparisons need.
-    `beside` is a further operand, which has a say only in the backend.
+    `floats` asks for a float type, or with `complexes` a complex one too. `exact` never cuts an integer down to fit,
+    as comparisons need. `beside` is a further operand, which has a say only in the backend.
     """
     backend = backend_for((*values, beside))
     operands = [x if isinstance(x, SCALARS) else as_tensor(x, backend) for x in values]
     tensors = [x for x in operands if is_tensor(x)]
     numbers = [x for x in operands if not is_tensor(x)]
     dtype = _common_dtype(tensors, numbers, backend, exact)
-    if floats and kind_of(dtype) is not Float:
+    if floats and kind_of(dtype) is not Float and not (complexes and kind_of(dtype) is Complex):
         dtype = backend.float_dtype
     if exact and kind_of(dtype) is Int and tensors and numbers:
         (number,), (low, high) = numbers, limits(dtype)

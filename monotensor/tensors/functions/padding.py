@@ -10,7 +10,7 @@ import numpy as np
 from monotensor.runtime.errors import DTypeError, ShapeError
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.dispatch import backend_for, run
-from monotensor.tensors.dtypes import Float, kind_of, limits
+from monotensor.tensors.dtypes import INEXACT, kind_of, limits
 from monotensor.tensors.functions.elementwise import minimum
 from monotensor.tensors.functions.operands import (
     AxisLike,
@@ -68,7 +68,7 @@ def _widths(given: Any, rank: int) -> Widths:
 def _constant(x: AnyTensor, widths: Widths, value: Operand) -> AnyTensor:
     if isinstance(value, int | float):
         low, high = limits(x.dtype)
-        if kind_of(x.dtype) is Float or low <= value <= high:
+        if kind_of(x.dtype) in INEXACT or low <= value <= high:
             with np.errstate(over="ignore"):
                 return run(Backend.pad, x, widths=widths, value=x.dtype.type(value).item())
         raise DTypeError(f"pad's value {value} does not fit {x.dtype}; convert the tensor with .astype()")

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.dispatch import run
-from monotensor.tensors.dtypes import Bool, Float, Int, bool_, int64, kind_of
+from monotensor.tensors.dtypes import INEXACT, Bool, Float, Int, bool_, int64, kind_of
+from monotensor.tensors.functions.complexes import squared_size
 from monotensor.tensors.functions.elementwise import root
-from monotensor.tensors.functions.operands import AxisLike, as_axes, as_axis, as_float, as_tensor, cast
+from monotensor.tensors.functions.operands import AxisLike, as_axes, as_axis, as_inexact, as_tensor, cast
 from monotensor.tensors.ops import AnyOp
 from monotensor.tensors.plans import planned
 from monotensor.tensors.symbolic import maximum, product
@@ -29,7 +30,7 @@ def _reduce(op: AnyOp, x: AnyTensor, axis: AxisLike, keepdims: bool) -> AnyTenso
 
 def _widened(value: Any) -> AnyTensor:
     x = as_tensor(value)
-    return x if kind_of(x.dtype) is Float else cast(x, int64)
+    return x if kind_of(x.dtype) in INEXACT else cast(x, int64)
 
 
 @planned
@@ -68,7 +69,7 @@ def all(x: Tensor[B, Any, Any], axis: AxisLike = None, keepdims: bool = False) -
 
 @planned
 def mean(x: Tensor[B, Any, Any], axis: AxisLike = None, keepdims: bool = False) -> Tensor[B, Any, Float]:
-    return _reduce(Backend.mean, as_float(x), axis, keepdims)
+    return _reduce(Backend.mean, as_inexact(x), axis, keepdims)
 
 
 @planned
@@ -76,10 +77,10 @@ def var(
     x: Tensor[B, Any, Any], axis: AxisLike = None, keepdims: bool = False, *, correction: int = 0
 ) -> Tensor[B, Any, Float]:
     """The variance: squared distances from the mean, divided by their number less `correction`."""
-    values = as_float(x)
+    values = as_inexact(x)
     centred = values - mean(values, axis, keepdims=True)
     count = product(values.shape[at] for at in as_axes("var", axis, values.ndim))
-    return sum(centred * centred, axis, keepdims) / maximum(count - correction, 0)
+    return sum(squared_size(centred), axis, keepdims) / maximum(count - correction, 0)
 
 
 @planned

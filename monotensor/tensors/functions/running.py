@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from monotensor.runtime.errors import ShapeError
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.dispatch import run
-from monotensor.tensors.dtypes import Bool, Float, int64, kind_of
+from monotensor.tensors.dtypes import INEXACT, Bool, int64, kind_of
 from monotensor.tensors.functions.operands import Operand, as_axis, as_size, as_tensor, cast
 from monotensor.tensors.functions.padding import along, pad_axis
 from monotensor.tensors.functions.shapes import concat
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 def _running(name: str, combine: str, value: Any, axis: int | None, initial: int | None = None) -> AnyTensor:
     x = as_tensor(value) if axis is not None else as_tensor(value).reshape(-1)
     at = as_axis(name, axis or 0, x.ndim)
-    if combine in ("add", "multiply") and kind_of(x.dtype) is not Float:
+    if combine in ("add", "multiply") and kind_of(x.dtype) not in INEXACT:
         x = cast(x, int64)
     result = run(Backend.cumulative, x, axis=at, combine=combine)
     return result if initial is None else pad_axis(result, at, 1, 0, initial)

@@ -11,7 +11,7 @@ from monotensor.tensors.backend import Backend
 from monotensor.tensors.dispatch import run
 from monotensor.tensors.dtypes import Float, Int
 from monotensor.tensors.functions.elementwise import isfinite, root, where
-from monotensor.tensors.functions.operands import AxisLike, as_axes, as_float, as_tensor
+from monotensor.tensors.functions.operands import AxisLike, as_axes, as_float, as_inexact, as_tensor
 from monotensor.tensors.plans import planned
 
 if TYPE_CHECKING:
@@ -39,7 +39,8 @@ def norm(
     """`sum(|x| ** ord) ** (1 / ord)`, so of a matrix the Frobenius norm. `ord` may be 0 or infinite, as in NumPy."""
     if not isinstance(ord, Real):
         raise DTypeError(f"norm's ord must be a number, not {ord!r}; the Frobenius norm is ord=2")
-    values = as_float(x)
+    values = as_inexact(x)
+    values = values.abs() if values.dtype.kind == "c" else values
     if ord == 0:
         return count_nonzero(values, axis, keepdims).astype(values.dtype)
     if math.isinf(ord):

@@ -90,15 +90,17 @@ def spectra() -> Iterator[Case]:
     def real_cases(n: int, dtype: str, rows: Sizes) -> Iterator[Case]:
         x, half = Operand(("m", n), dtype), Operand(("m", n // 2 + 1), dtype)
         peer: Function = lambda xp, x: xp.fft.rfft(x)  # noqa: E731
-        yield Case(f"rfft {n}", mt.fft.rfft, wide(lambda x: pair(peer(np, x))), (x,), rows, 32, True, peer)
+        yield Case(
+            f"rfft {n}", lambda x: pair(mt.fft.rfft(x)), wide(lambda x: pair(peer(np, x))), (x,), rows, 32, True, peer
+        )
         inverse = lambda xp, *x: xp.fft.irfft(joined(xp, *x), n)  # noqa: E731
-        function = lambda *x: mt.fft.irfft(x, n)  # noqa: E731
+        function = lambda *x: mt.fft.irfft(mt.complex(*x), n)  # noqa: E731
         yield Case(f"irfft {n}", function, wide(partial(inverse, np)), (half, half), rows, 32, True, inverse)
 
     def complex_case(name: str, n: int, dtype: str, rows: Sizes) -> Case:
         x = Operand(("m", n), dtype)
         peer: Function = lambda xp, *x: getattr(xp.fft, name)(joined(xp, *x))  # noqa: E731
-        function, reference = lambda *x: getattr(mt.fft, name)(x), lambda *x: pair(peer(np, *x))
+        function, reference = lambda *x: pair(getattr(mt.fft, name)(mt.complex(*x))), lambda *x: pair(peer(np, *x))
         return Case(f"{name} {n}", function, wide(reference), (x, x), rows, 32, True, peer)
 
     # One product; a row in each lane; a row as a matrix, on the stack and in the workspace; even, odd and prime
@@ -110,15 +112,19 @@ def spectra() -> Iterator[Case]:
         yield complex_case(name, n, dtype, at("m", 3, 0, 1))
     yield complex_case("ifft", 101, "float32", at("m", 3))
 
-    def padded(fft: Namespace, apart: Function, x: Array, spectrum: Array) -> Array:
+    def padded(fft: Namespace, x: Array, spectrum: Array) -> Array:
         real = [fft.rfft(x[..., :given], 96) for given in (1, 2, 37)]
-        return *[part for each in (*real, fft.fft(x, 96)) for part in apart(each)], fft.irfft(spectrum, 96)
+        return *[part for each in (*real, fft.fft(x, 96)) for part in pair(each)], fft.irfft(spectrum, 96)
 
-    function = lambda a, b: padded(mt.fft, tuple, a.swapaxes(0, 1), (a, b))  # noqa: E731
-    reference = lambda a, b: padded(np.fft, pair, a.swapaxes(0, 1), a + 1j * b)  # noqa: E731
+    function = lambda a, b: padded(mt.fft, a.swapaxes(0, 1), mt.complex(a, b))  # noqa: E731
+    reference = lambda a, b: padded(np.fft, a.swapaxes(0, 1), a + 1j * b)  # noqa: E731
     operands = (Operand(("m", "n", 40)),) * 2
     yield Case("short rows of a view", function, wide(reference), operands, at("m n", (3, 2), (1, 5)), 32, True)
-    function = lambda a, b: (*mt.fft.fft((a, b), 150, 0, "ortho"), *mt.fft.ifft((a, b), 6))  # noqa: E731
-    reference = lambda a, b: (*pair(np.fft.fft(a + 1j * b, 150, 0, "ortho")), *pair(np.fft.ifft(a + 1j * b, 6)))  # noqa: E731
+
+    def cut(xp: Namespace, a: Array, b: Array) -> Array:
+        z = joined(xp, a, b)
+        return *pair(xp.fft.fft(z, 150, 0, "ortho")), *pair(xp.fft.ifft(z, 6))
+
+    function, reference = partial(cut, mt), partial(cut, np)
     sizes = at("m n", (100, 7), (200, 1))
     yield Case("cut and padded", function, wide(reference), (Operand(("m", "n")),) * 2, sizes, 32, True)

@@ -15,14 +15,12 @@ def fourier(
     x: AnyTensor, length: Int | None = None, axis: Int = -2, *, inverse: int = 0, onesided: int = 0
 ) -> AnyTensor:
     axis, (real, *imaginary) = as_axis("DFT", axis, x.ndim), x.unbind(-1)
-    pair = real, imaginary[0] if imaginary else mt.zeros_like(real)
+    z = mt.view_as_complex(x) if imaginary else real
     if inverse:
-        return (
-            mt.fft.irfft(pair, length, axis)[..., None] if onesided else mt.stack(mt.fft.ifft(pair, length, axis), -1)
-        )
-    if not imaginary:
-        return mt.stack((mt.fft.rfft if onesided else mt.fft.fft)(real, length, axis), -1)
-    spectrum = mt.stack(mt.fft.fft(pair, length, axis), -1)
+        return mt.fft.irfft(z, length, axis)[..., None] if onesided else mt.view_as_real(mt.fft.ifft(z, length, axis))
+    if onesided and not imaginary:
+        return mt.view_as_real(mt.fft.rfft(z, length, axis))
+    spectrum = mt.view_as_real(mt.fft.fft(z, length, axis))
     return spectrum.narrow(axis, 0, spectrum.shape[axis] // 2 + 1) if onesided else spectrum
 
 
