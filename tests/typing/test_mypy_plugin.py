@@ -53,6 +53,9 @@ mt.full((2,), 1); mt.full(2, True); mt.full((2, 2), 1, 'float32'); mt.zeros_like
 mt.full_like(b2, 1); mt.arange(3); mt.arange(0, 1, 0.5); mt.arange(3, dtype='float32'); mt.arange(f1.shape[0]);
 mt.tensor(1); mt.tensor(0.5); mt.tensor([True]); mt.tensor([[1, 2.5]]); mt.tensor((1, 2)); mt.tensor(i3);
 mt.tensor([[1]], 'float32'); nn.Embedding(2, 3)(i2); nn.Embedding(2, 3).forward(i0); nn.Linear(1, 2)(f3);
+mt.reciprocal(i1); mt.sqrt(f1 * 1j); mt.rsqrt(b2); mt.exp(i0 + 1j); mt.expm1(f1); mt.log(i2); mt.log1p(f1); mt.log2(f3);
+mt.log10(i1); mt.sin(f1); mt.cos(i1); mt.tan(f2); mt.sinh(f1); mt.cosh(f1); mt.tanh(i2); mt.asin(f1); mt.acos(f1);
+mt.atan(f1); mt.asinh(f1); mt.acosh(f1); mt.atanh(f1); (f2 * 1j).abs(); (f2 * 1j).mean(0); i1.astype('complex64') / 2;
 mt.eye(2); mt.eye(2, dtype='int8'); mt.logaddexp(i1, i2); mt.copysign(i1, 1); mt.lerp(i0, f1, f3); mt.fmod(i2, 2);
 mt.isclose(f1, i2, 0.1); mt.allclose(f2, f2); mt.cross(f1.tile(3), i2.tile(3)); mt.kron(f1, i3); mt.outer(i1, i1);
 i3.logsumexp(1); mt.norm(i3, 1, (0, 1)); i2.norm(keepdims=True); mt.median(i2); f2.count_nonzero(0); b2.cumsum(1);

@@ -115,7 +115,7 @@ class Wgpu(Backend):
             return Tensor(resident, self, tuple(x.shape[axis] for axis in order), x.dtype)
         if op in (Backend.reshape, Backend.view_as_real, Backend.view_as_complex):
             array, (shape, dtype) = self.unwrap(operands[0]), op.infer(*operands, **attributes)
-            return self.wrap(DeviceArray(array.memory, shape, dtype, array.checks))
+            return self.wrap(DeviceArray(array.memory, tuple(map(int, shape)), dtype, array.checks))
         if op is Backend.concat and len(operands) > _MOST_JOINED:
             step = -(-len(operands) // _MOST_JOINED)
             groups = [operands[start : start + step] for start in range(0, len(operands), step)]

@@ -174,7 +174,8 @@ def promoted(
     if floats and kind_of(dtype) is not Float and not (complexes and kind_of(dtype) is Complex):
         dtype = backend.float_dtype
     if exact and kind_of(dtype) is Int and tensors and numbers:
-        (number,), (low, high) = numbers, limits(dtype)
+        number: Any = numbers[0]
+        low, high = limits(dtype)
         if isinstance(number, Symbolic):
             dtype = backend.int_dtype if dtype.itemsize < 8 else dtype
         elif not low <= number <= high:  # it lies beyond every element, as infinity does
