@@ -7,13 +7,16 @@ import types
 from collections import UserDict
 from concurrent.futures import ThreadPoolExecutor
 
+import numba
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from rich.console import Console
 
 import monotensor as mt
 from monotensor import nn, optim
 from monotensor.transforms.jit import function
+from monotensor.transforms.jit.bindings import find_bindings
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 SCALE = 2.0
@@ -124,6 +127,20 @@ def test_nothing_that_the_function_names_goes_stale(monkeypatch):
     check(8)
     array[1] = 5
     check(9)
+
+
+def test_the_search_for_what_may_change_stays_out_of_libraries_and_runs_nothing():
+    class Touchy:
+        def __getattr__(self, name):
+            raise RuntimeError(name)
+
+    touchy, console, routine = Touchy(), Console(), numba.njit(lambda x: x)
+
+    def eager(x):
+        return x + 1 if x is not None else console.print(routine(getattr(touchy, x)))
+
+    assert_array_equal(mt.jit(eager)(X), X + 1)
+    assert len(find_bindings([("eager", eager)])) < 20
 
 
 def test_a_log_that_the_function_keeps_is_no_reason_to_compile():

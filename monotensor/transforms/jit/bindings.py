@@ -4,15 +4,17 @@ They are found by following names through the code of the function, and of whate
 """
 
 import dis
+import site
 import sys
-from collections import deque
+import sysconfig
+from collections import UserDict, UserList, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from itertools import chain
 from operator import call, is_
 from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
-from typing import Any, NamedTuple, final
+from typing import Any, Literal, NamedTuple, final
 
 import numpy as np
 
@@ -23,7 +25,8 @@ from monotensor.tensors.state import Param, State
 
 _ABSENT = object()
 _ATOMS = (int, float, complex, str, bytes, type(None), np.generic, np.dtype)
-_LIBRARIES = sys.stdlib_module_names - {"__main__"} | {"monotensor", "numba", "numpy"}  # whose globals stay
+_FIXED = sys.stdlib_module_names - {"__main__"} | {"monotensor", "numpy"}
+_INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"), site.getusersitepackages())
 _LARGEST_ARRAY = 1 << 16  # bytes up to which a NumPy array is compared at each call; a larger one only by identity
 _BY_NAME = frozenset(("getattr", "vars", "__dict__", "attrgetter", "asdict"))  # code with these may read any attribute
 
@@ -32,14 +35,32 @@ _BY_NAME = frozenset(("getattr", "vars", "__dict__", "attrgetter", "asdict"))  #
 def _names(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
     """The globals that some code reads, and every name that it has."""
     inner = [_names(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
-    loaded = frozenset(
-        step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")
-    )
+    loaded = frozenset(x.argval for x in dis.get_instructions(code) if x.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
     return loaded.union(*[pair[0] for pair in inner]), frozenset(code.co_names).union(*[pair[1] for pair in inner])
 
 
-def _in_library(module: object) -> bool:
-    return str(module).partition(".")[0] in _LIBRARIES
+def _package(value: object) -> str:
+    """That of a module, a class or a function."""
+    name = vars(value).get("__name__") if isinstance(value, ModuleType) else getattr(value, "__module__", None)
+    return str(name).partition(".")[0]
+
+
+def _own_attributes(value: object) -> dict[str, Any]:
+    """Without running any of its code."""
+    with suppress(AttributeError, TypeError):
+        if type(scope := object.__getattribute__(value, "__dict__")) is dict:
+            return scope
+    return {}
+
+
+@cache
+def _is_library(module: str) -> bool:
+    """Whether code is ours, Python's, or an installed package's that makes no use of ours. It is taken to stay."""
+    if module.partition(".")[0] in _FIXED:
+        return True
+    scope = _own_attributes(sys.modules.get(module))
+    named = [x for x in scope.values() if issubclass(type(x), ModuleType | type | FunctionType)]
+    return str(scope.get("__file__")).startswith(_INSTALLED) and "monotensor" not in map(_package, named)
 
 
 def _contents(cell: CellType) -> object:
@@ -58,15 +79,15 @@ def _alike(old: object, new: object) -> bool:
 
 
 class Binding(NamedTuple):
-    """One thing that may change. If it is `whole`, `read` is a live view of a collection, and else a function."""
+    """One thing that may change. `read` is a function that gives it or a copy of it, or a live view of items."""
 
     path: str
+    how: Literal["value", "copy", "items"]
     read: Any
     value: Any
-    whole: bool = False
 
     def holds(self) -> bool:
-        return _alike(self.value, tuple(self.read) if self.whole else self.read())
+        return _alike(self.value, tuple(self.read) if self.how == "items" else self.read())
 
 
 class _Search:
@@ -74,11 +95,13 @@ class _Search:
         self.found: dict[object, Binding] = {}
         self._seen: dict[int, object] = {}
         self._pending: list[tuple[str, object]] = []
+        self._homes: set[str] = set()  # the packages of the functions that it starts from
         self._names: set[str] = {"forward", "__call__"}
         self._owners: list[tuple[str, Any, Mapping[str, Any]]] = []  # of which only the named attributes count
 
     def run(self, roots: Iterable[tuple[str, object]]) -> dict[object, Binding]:
         self._pending += roots
+        self._homes = {_package(x) for _, x in self._pending if isinstance(x, FunctionType | MethodType)} - _FIXED
         while self._pending:
             while self._pending:
                 path, value = self._pending.pop()
@@ -86,14 +109,18 @@ class _Search:
                     self._seen[id(value)] = value
                     self._visit(path, value)
             for path, owner, scope in self._owners:
-                every = not isinstance(owner, type | ModuleType) and not self._names.isdisjoint(_BY_NAME)
+                every = self._is_users(owner) and not self._names.isdisjoint(_BY_NAME)
                 for name in [name for name in scope if every or name in self._names or self._is_hook(owner, name)]:
                     self._attribute(f"{path}.{name}", owner, scope, name)
         for path, owner, scope in self._owners:  # an instance may yet hide an attribute of its class
-            for name in () if isinstance(owner, type) else self._names.difference(scope):
-                if not name.startswith("__") and not _in_library(type(owner).__module__) and hasattr(type(owner), name):
-                    self._attribute(f"{path}.{name}", owner, scope, name)
+            for name in self._names.intersection(dir(type(owner))) if self._is_users(owner) else ():
+                self._attribute(f"{path}.{name}", owner, scope, name)
         return self.found
+
+    @staticmethod
+    def _is_users(owner: object) -> bool:
+        """Whether it is an instance of a class of the user's."""
+        return not isinstance(owner, type) and not _is_library(type(owner).__module__)
 
     @staticmethod
     def _is_hook(owner: object, name: str) -> bool:
@@ -102,19 +129,16 @@ class _Search:
 
     def _bind(self, key: object, path: str, read: Callable[[], object]) -> None:
         if key not in self.found:
-            self.found[key] = Binding(path, read, value := read())
+            self.found[key] = Binding(path, "value", read, value := read())
             self._pending.append((path, value))
 
     def _attribute(self, path: str, owner: object, scope: Mapping[str, Any], name: str) -> None:
         slot = isinstance(scope.get(name), MemberDescriptorType) and not isinstance(owner, type)
-        self._bind(
-            (id(owner), name),
-            path,
-            partial(getattr, owner, name, _ABSENT) if slot else partial(scope.get, name, _ABSENT),
-        )
+        read = partial(getattr, owner) if slot else scope.get
+        self._bind((id(owner), name), path, partial(read, name, _ABSENT))
 
-    def _whole(self, key: object, path: str, view: Collection[object]) -> None:
-        self.found[key] = Binding(path, view, tuple(view), whole=True)
+    def _items(self, key: object, path: str, view: Collection[object]) -> None:
+        self.found[key] = Binding(path, "items", view, tuple(view))
 
     def _visit(self, path: str, value: Any) -> None:
         inside: Iterable[tuple[str, object]] = ()
@@ -132,43 +156,46 @@ class _Search:
                     self._bind(id(value), f"{path}.frozen", partial(getattr, value, "frozen"))
             case np.ndarray():
                 if value.nbytes <= _LARGEST_ARRAY:
-                    self._bind(id(value), f"an element of {path}", value.tobytes)
-            case Mapping() if not isinstance(value, Module):
-                self._whole((id(value), 0), f"a key of {path}", value.keys())
-                self._whole((id(value), 1), f"an item of {path}", value.values())
+                    self.found[id(value)] = Binding(f"an element of {path}", "copy", value.tobytes, value.tobytes())
+            case UserDict() | UserList():
+                inside = [(path, value.data)]
+            case dict():
+                self._items((id(value), 0), f"a key of {path}", value.keys())
+                self._items((id(value), 1), f"an item of {path}", value.values())
                 inside = [(f"{path}[{key!r}]", item) for key, item in value.items()]
             case list() | set() | tuple() | deque():
                 if not isinstance(value, tuple):
-                    self._whole(id(value), f"an item of {path}", value)
+                    self._items(id(value), f"an item of {path}", value)
                 inside = [(f"{path}[{at}]", item) for at, item in enumerate(value) if not isinstance(item, _ATOMS)]
-            case type() | ModuleType():
-                if not _in_library(value.__module__ if isinstance(value, type) else value.__name__):
+            case ModuleType():
+                if _package(value) not in _FIXED:
+                    self._owners.append((path, value, _own_attributes(value)))
+            case type():
+                if not _is_library(str(value.__module__)):
                     self._owners.append((value.__name__, value, vars(value)))
-                    inside = [(path, base) for base in getattr(value, "__bases__", ())]
+                    inside = [(path, base) for base in value.__bases__]
             case _:
                 inside = [(path, type(value)), *self._instance(path, value)]
         self._pending += inside
 
     def _instance(self, path: str, value: Any) -> Iterator[tuple[str, object]]:
-        if hasattr(type(value), "__wrapped__") or "__wrapped__" in getattr(value, "__dict__", ()):
-            yield path, value.__wrapped__  # the rest of a decorator is its own business, such as a cache
-        elif isinstance(value, Module) or type(value).__module__.startswith("monotensor."):
-            scope = getattr(value, "__dict__", {})
-            self._whole(id(value), f"an attribute of {path}", scope.values())
+        scope, ours = _own_attributes(value), _package(type(value)) == "monotensor"
+        if "__wrapped__" in scope:  # the rest of a decorator of ours is its own business, such as a cache
+            yield path, scope["__wrapped__"]
+        if isinstance(value, Module) or (ours and "__wrapped__" not in scope):
+            self._items(id(value), f"an attribute of {path}", scope.values())
             yield from ((f"{path}.{name}", item) for name, item in scope.items())
-        else:
-            slots = {
-                k: x for kind in type(value).__mro__ for k, x in vars(kind).items() if type(x) is MemberDescriptorType
-            }
-            with suppress(TypeError):  # it has no attributes of its own
-                self._owners += [(path, value, slots)] * hasattr(value, "__slots__")
-                self._owners.append((path, value, vars(value)))
+        elif not ours:
+            classes = [vars(kind) for kind in type(value).__mro__ if "__slots__" in vars(kind)]
+            slots = {name: x for own in classes for name, x in own.items() if type(x) is MemberDescriptorType}
+            self._owners += [(path, value, scope), (path, value, slots)]
 
     def _function(self, function: FunctionType) -> None:
         code, scope = function.__code__, function.__globals__
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self._bind(id(cell), name, partial(_contents, cell))
-        if not _in_library(scope.get("__name__")):
+        module = str(scope.get("__name__"))
+        if module.partition(".")[0] in self._homes or not _is_library(module):
             loaded, names = _names(code)
             self._names |= names
             for name in loaded:
@@ -191,13 +218,14 @@ class Bindings:
         self._take()
 
     def _take(self) -> None:
-        views, reads = ([x.read for x in self._all if x.whole is whole] for whole in (True, False))
-        self._now = views, list(map(len, views)), reads, [*chain(*views), *map(call, reads)]
+        views, reads, copies = ([x.read for x in self._all if x.how == how] for how in ("items", "value", "copy"))
+        values = [*chain(*views), *map(call, reads)]
+        self._now = views, reads, values, copies, [*map(len, views), *map(call, copies)]
 
     def changed(self) -> str | None:
         """The path of a binding that has another value now, if there is one."""
-        views, lengths, reads, values = self._now
-        if all(map(is_, chain(*views, map(call, reads)), values)) and list(map(len, views)) == lengths:
+        views, reads, values, copies, rest = self._now
+        if [*map(len, views), *map(call, copies)] == rest and all(map(is_, chain(*views, map(call, reads)), values)):
             return None
         path = next((binding.path for binding in self._all if not binding.holds()), None)
         if path is None:  # only equal values have taken the place of the old
