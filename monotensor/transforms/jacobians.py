@@ -53,6 +53,8 @@ def jvp(
 def _rows(call: Taped, number: int) -> Any:
     """The derivatives of every element of one result."""
     y = call.outputs[number]
+    if y.dtype.kind == "c":
+        raise DTypeError("jacobian needs real results, as a complex one has two derivatives; return mt.view_as_real(z)")
     if not is_float(y):
         raise DTypeError(f"jacobian needs a function whose results are floats, not {y.dtype}; use has_aux=True")
     places = arange(y.size, backend=backend_for([y]))

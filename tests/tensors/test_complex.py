@@ -164,6 +164,7 @@ def test_types():
         mt.argmax,
         mt.softmax,
         mt.erf,
+        mt.jacobian(mt.exp),
         lambda z: z < z,
         lambda z: z % z,
         lambda z: z.astype("float32"),
