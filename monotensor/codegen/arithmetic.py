@@ -84,11 +84,12 @@ def _threefry(k: Builder, key0: Value, key1: Value, a: Value, b: Value) -> Value
 _OR, _AND = _instruction("or"), _instruction("and")
 
 LOWERINGS: dict[str, Lowering] = {
-    **{name: _instruction(name) for name in ("subtract", "divide", "negative", "sqrt")},
+    **{name: _instruction(name) for name in ("subtract", "negative", "sqrt")},
     **{name: _instruction(name) for name in ("equal", "not_equal", "less", "less_equal")},
     **maths.FUNCTIONS,
     "add": _by_kind(floats=_instruction("add"), integers=_instruction("add"), bools=_OR),
     "multiply": _by_kind(floats=_instruction("multiply"), integers=_instruction("multiply"), bools=_AND),
+    "divide": maths.divide,
     "floor_divide": _by_kind(floats=maths.floor_divide, integers=lambda k, a, b: _divmod(k, a, b)[0]),
     "remainder": _by_kind(floats=maths.remainder, integers=lambda k, a, b: _divmod(k, a, b)[1]),
     "pow": _by_kind(floats=maths.pow, integers=_integer_pow),

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import monotensor as mt
 from monotensor.codegen.wgsl.target import target_for
+from monotensor.codegen.wgsl.values import Speller
 from monotensor.runtime.gpu.device import GUARANTEED
 from tests.gpu.test_schedules import agree, whole_numbers
 from tests.gpus import PORTABLE, gpu
@@ -56,6 +57,24 @@ def test_no_barrier_depends_on_what_another_thread_may_write():
         fast(x, [64])
     fast(x, [0])
     assert_array_equal(fast.get_state()["weight"], whole_numbers(200, 200) + x.T @ x)
+
+
+def test_quotients_are_right_where_the_hardware_multiplies_by_a_reciprocal(monkeypatch):
+    def rough(self, operation, a, b, plain=Speller._of_floats):
+        if operation != "divide":
+            return plain(self, operation, a, b)
+        reciprocal = self.sealed(f"1.0 / {b}", b)
+        return f"{a} * select({reciprocal}, 0.0, abs({reciprocal}) < 0x1p-126f)"
+
+    monkeypatch.setattr(Speller, "_of_floats", rough)
+    edges = [0, -0.0, np.inf, -np.inf, np.nan, 2.0**127, -(2.0**-100)]
+    x = np.concatenate([np.arange(1, 101), np.random.default_rng(0).standard_normal(100), edges]).astype("float32")
+    a, b = x[:, None], x[None]
+    with np.errstate(all="ignore"):
+        want = a / b
+    got, usual = mt.specialize(lambda a, b: a / b, a, b, backend=gpu())(a, b), ~(abs(want) < 2.0**-79)
+    assert_array_equal(got[:-1, :-1][usual[:-1, :-1]], want[:-1, :-1][usual[:-1, :-1]])
+    assert_allclose(got, want, rtol=3e-7, atol=2.0**-126)
 
 
 def test_metal_keeps_some_bindings_for_itself():

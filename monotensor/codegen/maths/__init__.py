@@ -7,7 +7,7 @@ target keeps subnormals they are right as arguments, but a result that would be 
 from collections.abc import Callable
 
 from monotensor.codegen.loops.builder import Value
-from monotensor.codegen.maths.division import floor_divide, remainder
+from monotensor.codegen.maths.division import divide, floor_divide, remainder
 from monotensor.codegen.maths.exponential import cosh, exp, exp2, exp_nonpositive, expm1, sigmoid, sinh, tanh
 from monotensor.codegen.maths.gaussian import erf, gelu
 from monotensor.codegen.maths.logarithm import acosh, asinh, atanh, log, log1p, log2, log10
@@ -15,7 +15,7 @@ from monotensor.codegen.maths.power import pow
 from monotensor.codegen.maths.rounding import ceil, floor, round, trunc
 from monotensor.codegen.maths.trigonometry import acos, asin, atan, atan2, cos, hypot, sin, tan
 
-__all__ = ["FUNCTIONS", "exp", "exp_nonpositive", "floor_divide", "pow", "remainder"]
+__all__ = ["FUNCTIONS", "divide", "exp", "exp_nonpositive", "floor_divide", "pow", "remainder"]
 
 _FLOAT_ONLY: tuple[Callable[..., Value], ...] = (
     *(exp, exp2, expm1, log, log1p, log2, log10, sinh, cosh, tanh, asinh, acosh, atanh),

@@ -1,4 +1,4 @@
-"""Floored division of floats and its remainder, with NumPy's results. Both start from an exact `fmod`."""
+"""Division of floats, with NumPy's results. Floored division and its remainder both start from an exact `fmod`."""
 
 import math
 from functools import partial
@@ -7,6 +7,22 @@ from monotensor.codegen.loops.builder import Builder, Cell, Value
 from monotensor.codegen.maths.floats import bits, exact_product, format_of, redo_lanes, times_sign
 from monotensor.codegen.maths.rounding import floor, trunc
 from monotensor.tensors.dtypes import int64, unsigned_like
+
+
+def divide(k: Builder, a: Value, b: Value) -> Value:
+    """A GPU multiplies by a rough reciprocal, so that 41 / 41 is under 1. A step of Newton's method puts that right."""
+    if not k.target.is_gpu:
+        return a / b
+    layout = format_of(a)
+    shrink = k.select(abs(b) > 2.0 ** (layout.bias - 1), 0.25, k.constant(1, a.dtype))  # or its reciprocal is flushed
+    a, b = a * shrink, b * shrink
+    quotient = a / b
+    product, product_low = exact_product(k, quotient, b)
+    step = (a - product - product_low) / b
+    # The step is no number if anything overflowed, and is wrong if low bits were flushed.
+    smallest = k.lesser(k.lesser(abs(a), abs(b)), abs(quotient))
+    helps = (abs(step) < abs(quotient)) & (smallest > 2.0 ** (2 * layout.fraction_bits + 2 - layout.bias))
+    return k.select(helps, quotient + step, quotient)
 
 
 def _long_division(k: Builder, a: Value, lift: Value, lifted_b: Value) -> tuple[Value]:
