@@ -99,7 +99,7 @@ class Module:
         __call__: _LikeForward
     else:
 
-        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
             forward = getattr(self, "forward", None)
             if forward is None:
                 raise NotImplementedError(f"{type(self).__name__} has no forward method")

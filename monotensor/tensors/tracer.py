@@ -140,7 +140,7 @@ class Tracer(Transform):
         if state in self.initial:
             self.written[state] = None
 
-    def call_module(self, module: Module, forward: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+    def call_module(self, module: Module, forward: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         self.modules.setdefault(id(module), module)
         self.attributes.watch(module, type(module).__name__)
         return call_checked(forward, self.base, *args, **kwargs)

@@ -47,5 +47,5 @@ class Wrapper(Transform):
         if self.outer:
             self.outer.adopt(state, value)
 
-    def call_module(self, module: Module, forward: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+    def call_module(self, module: Module, forward: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         return self.outer.call_module(module, forward, *args, **kwargs) if self.outer else forward(*args, **kwargs)

@@ -23,13 +23,13 @@ def require_onnx() -> None:
 
 
 def load_onnx(
-    path: str | PathLike[str] | ModelProto,
+    path: str | PathLike[str] | bytes | ModelProto,
     *,
     dims: Mapping[str, int | Dim] | None = None,
     inputs: Mapping[str, Spec] | None = None,
     const: Mapping[str, Any] | None = None,
 ) -> OnnxModel:
-    """The model in an ONNX file, as a module that takes the graph's inputs in order or by name.
+    """The model in an ONNX file, or in its bytes, as a module that takes the graph's inputs in order or by name.
 
     `dims` fixes or bounds sizes by name, `inputs` replaces the file's description of some inputs, and `const` gives
     some inputs a value for good. All that the file needs and monotensor lacks is listed in one `FormatError`.

@@ -35,12 +35,12 @@ class Model:
     inputs: dict[str, Input]
 
 
-def read_model(source: str | PathLike[str] | onnx.ModelProto) -> Model:
-    path, proto = (None, source) if isinstance(source, onnx.ModelProto) else (Path(source), onnx.ModelProto())
-    name = "the model" if path is None else str(path)
+def read_model(source: str | PathLike[str] | bytes | onnx.ModelProto) -> Model:
+    path = None if isinstance(source, bytes | onnx.ModelProto) else Path(source)
+    name, proto = "the model" if path is None else str(path), source
     try:
-        if path is not None:
-            proto.ParseFromString(path.read_bytes())
+        if not isinstance(proto, onnx.ModelProto):
+            proto = onnx.ModelProto.FromString(proto if isinstance(proto, bytes) else Path(proto).read_bytes())
             _escape_names(proto)
         if not (proto.graph.output and proto.opset_import):
             raise FormatError("it has no graph with outputs, or names no opset")

@@ -1,8 +1,9 @@
 """Writes small models in ONNX's text form, and compares their results with ONNX Runtime's."""
 
+import os
+
 import numpy as np
 import onnx
-import onnxruntime
 
 import monotensor as mt
 
@@ -37,6 +38,9 @@ def normal(*shape, seed=0):
 
 
 def reference(proto, *arrays):
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read as it is imported
+    import onnxruntime
+
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

@@ -44,6 +44,12 @@ def test_external_data_is_read_from_beside_the_model(saved):
         assert_same(mt.load_onnx(path)(X), [X @ WEIGHT])
 
 
+def test_a_model_may_be_bytes_unless_it_has_external_data(saved):
+    assert_same(mt.load_onnx(product().SerializeToString())(X), [X @ WEIGHT])
+    with pytest.raises(mt.FormatError, match="pass the model's path"):
+        mt.load_onnx(saved("data").read_bytes())
+
+
 def test_a_download_cache_links_both_files_into_one_folder(saved, tmp_path):
     blob = saved("weights.bin")
     (snapshot := tmp_path / "snapshot").mkdir()
@@ -130,7 +136,8 @@ def test_all_that_is_unsupported_is_listed_at_once():
         [padding] e = Pad <mode = "mirror"> (d, x)
         [packed] f = com.microsoft.Attention <num_heads = 1, novelty = 1> (e, x, x, x, x, x, x)
         y = If(c) <then_branch = t () => (r) { [inner] r = ImageDecoder(f) }, else_branch = e () => (r) { r = Neg(f) }>
-        t = Identity(words)
+        [fused] g = com.microsoft.FusedConv <activation = "Odd", novelty = 1> (x, x)
+        t = Add(words, g)
     }"""
     with pytest.raises(mt.FormatError) as error:
         mt.load_onnx(model(text))
@@ -138,6 +145,8 @@ def test_all_that_is_unsupported_is_listed_at_once():
         "Pad with mode='mirror', in 'padding'",
         "com.microsoft.Attention with input 6, in 'packed'",
         "com.microsoft.Attention with the attribute novelty, in 'packed'",
+        "com.microsoft.FusedConv with the activation 'Odd', in 'fused'",
+        "com.microsoft.FusedConv with the attribute novelty, in 'fused'",
         "the element type float8e4m3fn, in 'narrowing'",
         "the element type string, in the input 'words'",
         "the operator ImageDecoder, in 'inner'",

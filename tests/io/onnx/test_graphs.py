@@ -263,6 +263,12 @@ def test_a_wrong_call_is_explained(network, call, message):
         call(mt.load_onnx(network))
 
 
+def test_an_input_may_have_any_name():
+    module = mt.load_onnx(model("(float[2] self, float[2] module) => (y) { y = Sub(self, module) }"))
+    for run in (module, mt.specialize(module), mt.jit(module)):
+        assert_same(run(module=normal(2), **{"self": 3 * normal(2)}), [2 * normal(2)])
+
+
 def test_a_fixed_size_can_be_freed():
     proto = model("(float[1, 3] x) => (y) { y = Neg(x) }")
     fast = mt.specialize(mt.load_onnx(proto, inputs={"x": mt.Spec(("batch", 3))}))

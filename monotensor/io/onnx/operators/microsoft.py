@@ -1,6 +1,6 @@
 """The fused operators of the `com.microsoft` domain, which ONNX Runtime's optimisers write, except attention."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -16,6 +16,16 @@ from monotensor.runtime.errors import FormatError
 from monotensor.tensors.tensor import AnyTensor
 
 operator = partial(registry.operator, domain=registry.MICROSOFT)
+
+
+def _beyond(*known: str) -> registry.Refusal:
+    """For an operator with an activation, which passes its other attributes on."""
+
+    def refuses(inputs: Sequence[str], attributes: Mapping[str, Any]) -> list[str]:
+        unknown = [f"the attribute {name}" for name in attributes if name not in (*known, "activation")]
+        return unknown + unknown_activations(inputs, attributes)
+
+    return refuses
 
 
 def plus(x: AnyTensor, other: AnyTensor | None) -> AnyTensor:
@@ -119,13 +129,16 @@ def fused_matmul(
     return y if alpha == 1 else y * alpha
 
 
-@operator("FusedGemm", refuses=unknown_activations)
+@operator("FusedGemm", refuses=_beyond("alpha", "beta", "transA", "transB", "activation_alpha", "activation_beta"))
 def fused_gemm(a: AnyTensor, b: AnyTensor, c: AnyTensor | None = None, **options: Any) -> AnyTensor:
     parameters = [[options.pop(key)] if key in options else [] for key in ("activation_alpha", "activation_beta")]
     return activation(options.pop("activation"), *map(iter, parameters))(gemm(a, b, c, **options))
 
 
-@operator("FusedConv", refuses=unknown_activations)
+@operator(
+    "FusedConv",
+    refuses=_beyond("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides", "activation_params"),
+)
 def fused_conv(
     x: AnyTensor,
     weight: AnyTensor,
