@@ -231,6 +231,7 @@ from monotensor.transforms.vmap import vmap
 
 if TYPE_CHECKING:
     from monotensor.backends.wgpu import Wgpu
+    from monotensor.io.onnx.export import export_onnx
     from monotensor.runtime.session import Session
     from monotensor.training import History, accuracy, evaluate, fit
     from monotensor.transforms.jit import Jitted, jit
@@ -244,6 +245,7 @@ else:
         **dict.fromkeys(["Kernel", "kernel"], "transforms.kernel"),
         "Wgpu": "backends.wgpu",
         "Jitted": "transforms.jit",
+        "export_onnx": "io.onnx.export",
         "jit": "transforms.jit",
         "Session": "runtime.session",
         "Specialized": "transforms.specialized",
@@ -374,6 +376,7 @@ __all__ = [
     "exp2",
     "expand_dims",
     "expm1",
+    "export_onnx",
     "eye",
     "fft",
     "fit",

@@ -3,15 +3,14 @@
 from functools import partial
 
 import numpy as np
-import pytest
 
 import monotensor as mt
+from tests.libraries import library
 from tests.paths import EAGER, assert_matches, map_leaves
 
 
 def torch_module():
-    torch = pytest.importorskip("torch")
-    torch.set_num_threads(1)
+    torch = library("torch")
     torch.manual_seed(0)
     return torch
 

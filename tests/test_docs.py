@@ -3,11 +3,13 @@
 import re
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 from tests.gpus import gpu
+from tests.needs import need
 
 ROOT = Path(__file__).parents[1]
 
@@ -28,11 +30,15 @@ ROOT = Path(__file__).parents[1]
         "docs/onnx.md",
         "docs/deployment.md",
         "docs/gpu.md",
+        "docs/backends.md",
+        "docs/new-backend.md",
     ],
 )
 def test_the_code_of_a_page_runs(page, tmp_path):
     if page == "docs/gpu.md":
         gpu()
+    for name in ("torch", "jax", "dask", "ndonnx", "einops") if page == "docs/backends.md" else ():
+        need(find_spec(name), f"{name} is not installed")
     blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
     assert blocks
     (tmp_path / "page.py").write_text("\n".join(blocks))

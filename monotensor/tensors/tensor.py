@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from types import GenericAlias
+from importlib import import_module
+from types import GenericAlias, ModuleType
 from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, TypeAlias, final
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 from typing_extensions import TypeVar
 
-from monotensor.runtime.errors import DTypeError, ShapeError, TraceError
+from monotensor.runtime.errors import DTypeError, OptionError, ShapeError, TraceError
 from monotensor.tensors import interchange
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.dispatch import TRANSFORM, Handle, Transform, is_known
@@ -132,6 +133,11 @@ class Tensor(Handle, Generic[B, D, K]):
         values = x.backend.to_numpy(x).view()
         values.flags.writeable = False
         return np.array(values, dtype, copy=copy)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
+        if api_version not in (None, "2021.12", "2022.12", "2023.12", "2024.12"):
+            raise OptionError(f"tensors follow the array API standard up to 2024.12, not {api_version!r}")
+        return import_module("monotensor.array_api")
 
     __dlpack__ = interchange.to_dlpack
     __dlpack_device__ = interchange.dlpack_device

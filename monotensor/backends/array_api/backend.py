@@ -30,6 +30,7 @@ class ArrayApi(TableBackend):
     needs: ClassVar[tuple[str, ...]] = ("array_api_compat",)  # packages besides that one
     agrees: ClassVar[Collection[str]] = ()  # the operations of `rules.RULES` that the library does our way by itself
     lacks: ClassVar[Mapping[str, Collection[DType]]] = {}  # the element types for which it cannot do an operation
+    limits: ClassVar[tuple[str, ...]] = ()  # what else it refuses, in words
 
     def __init__(self, device: Any = None, float: DTypeLike = "float32") -> None:
         super().__init__(float)
@@ -62,7 +63,7 @@ class ArrayApi(TableBackend):
 
     @abstractmethod
     def own_table(self) -> Table:
-        """At least `erf`, `bitcast` and `scatter`, the last as `rules.scatter` calls it."""
+        """At least `erf`, `bitcast`, `view_as_complex` and `scatter`, the last as `rules.scatter` calls it."""
 
     def wrap(self, native: Any) -> AnyTensor:
         return Tensor(native, self, tuple(native.shape), self.dtype_of(native))

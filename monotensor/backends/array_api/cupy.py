@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import Any, final
 
+import numpy as np
 from numpy.typing import NDArray
 
 from monotensor.backends.array_api.backend import ArrayApi
@@ -20,6 +21,7 @@ class Cupy(ArrayApi):
     name = "cupy"
     namespace = "array_api_compat.cupy"
     array_class = "ndarray"
+    limits = ("Untested. It refuses the updates by index for which CuPy has no `ufunc.at`",)
 
     @classmethod
     def is_available(cls) -> bool:
@@ -46,6 +48,7 @@ class Cupy(ArrayApi):
 
         return {
             "bitcast": lambda x, dtype: x.view(dtype),
+            "view_as_complex": lambda pairs: pairs.copy().view(np.result_type(pairs.dtype, np.complex64))[..., 0],
             "scatter": scatter,
             "erf": import_module("cupyx.scipy.special").erf,
         }

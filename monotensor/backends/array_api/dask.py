@@ -55,6 +55,8 @@ def _labels(op: AnyOp, *operands: Typed, **attributes: Any) -> Labels | None:
             rest = trailing(ranks[0])[len(ranks) - 2 :]
             target, values = ((None,) * rank + rest for rank in (len(ranks) - 2, max(ranks[2:])))
             return [target, values[len(values) - ranks[1] :], *[(None,) * rank for rank in ranks[2:]], target]
+        case "view_as_complex":
+            return [(*trailing(ranks[0] - 1), None), trailing(ranks[0] - 1)]
         case "conv":
             return [(0,) + (None,) * (ranks[0] - 1), (None,) * ranks[1], (0,) + (None,) * (ranks[0] - 1)]
         case "sort" | "argsort" | "top_k" | "fourier":
@@ -74,6 +76,10 @@ class Dask(ArrayApi):
     namespace = "array_api_compat.dask.array"
     array_class = "Array"
     is_lazy = True
+    limits = (
+        "Results whose size depends on data (`nonzero`, `unique`, `x[mask]`), unless `size=` is given",
+        "Branches on data (`cond`, `while_loop`)",
+    )
 
     def own_table(self) -> Table:
         def reshape(x: Any, shape: Ints) -> Any:

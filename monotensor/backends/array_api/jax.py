@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from monotensor.backends.array_api.backend import ArrayApi
 from monotensor.backends.array_api.standard import Ints, Table, check_indices
 from monotensor.runtime.errors import BackendError
-from monotensor.tensors.backend import Spelling
+from monotensor.tensors.backend import Spelling, Tailored
 from monotensor.tensors.dtypes import DType, as_dtype
 from monotensor.tensors.tensor import AnyTensor
 
@@ -56,10 +56,27 @@ class Jax(ArrayApi):
         def conv(x: Any, weight: Any, stride: Ints, padding: Any, dilation: Ints, groups: int) -> Any:
             return lax.conv_general_dilated(x, weight, stride, padding, None, dilation, feature_group_count=groups)
 
+        # In float64, XLA's own log1p, atanh, sinh and cosh are off by up to a hundred ulps.
+        def log1p(x: Any) -> Any:
+            y = lax.log1p(x)
+            return y + lax.stop_gradient(xp.where(abs(x) < 0.5, (x - lax.expm1(y)) / (1 + x), 0))  # a Newton step
+
+        def half_exp(x: Any) -> Any:
+            root = lax.exp(0.5 * x)  # so that nothing overflows before the result does
+            return 0.5 * root * root
+
+        def in_float64(better: Spelling, plain: Spelling) -> Tailored:
+            return Tailored(lambda x: better if x.dtype == np.float64 else plain)
+
         return {
+            "log1p": in_float64(log1p, lax.log1p),
+            "atanh": in_float64(lambda x: 0.5 * (log1p(x) - log1p(-x)), lax.atanh),
+            "sinh": in_float64(lambda x: xp.where(abs(x) < 1, lax.sinh(x), half_exp(x) - half_exp(-x)), lax.sinh),
+            "cosh": in_float64(lambda x: half_exp(x) + half_exp(-x), lax.cosh),
             "full": full,
             "iota": lambda size: lax.iota(np.int64, size),
             "bitcast": lambda x, dtype: lax.bitcast_convert_type(x, dtype),
+            "view_as_complex": lambda pairs: lax.complex(pairs[..., 0], pairs[..., 1]),
             "gather": gather,
             "scatter": lambda x, values, rows, combine: getattr(x.at[rows], _UPDATES[combine])(values),
             "pad": lambda x, widths, value: xp.pad(x, widths, constant_values=np.array(value, x.dtype)),

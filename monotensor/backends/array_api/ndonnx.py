@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from importlib import import_module
 from typing import Any, final
 
@@ -11,16 +11,48 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from monotensor.backends.array_api.backend import ArrayApi
-from monotensor.backends.array_api.rules import Rule, bare
+from monotensor.backends.array_api.rules import Rule, bare, element_type, through
 from monotensor.backends.array_api.standard import Ints, Table
 from monotensor.runtime.errors import BackendError, ShapeError
 from monotensor.tensors.backend import Backend, Spelling, Tailored, Typed
-from monotensor.tensors.dtypes import DType, float32, int64
+from monotensor.tensors.dtypes import DType, float32, float64, int64, uint64, unsigned_like
+from monotensor.tensors.functions.padding import pad_axis, window
 from monotensor.tensors.ops import AnyOp
-from monotensor.tensors.symbolic import Extreme, Floor, Polynomial, Shape, Size, Symbolic, Variable, same
+from monotensor.tensors.symbolic import (
+    Extreme,
+    Floor,
+    Polynomial,
+    Shape,
+    Size,
+    Symbolic,
+    Variable,
+    at_most,
+    product,
+    same,
+)
 from monotensor.tensors.tensor import AnyTensor, Tensor
 
 _REDUCTIONS = {"add": "add", "multiply": "mul", "maximum": "max", "minimum": "min"}
+_SHORT_SUM = 1024  # terms, which ONNX Runtime may add one after another in float32
+_LACKS = {
+    **dict.fromkeys(["cos", "tan", "sinh", "cosh", "asin", "acos", "atan", "asinh", "acosh", "atanh"], (float64,)),
+    **dict.fromkeys(["erf", "gelu"], (float64,)),
+    **dict.fromkeys(["atan2", "hypot", "bitcast", "view_as_complex"], (float32, float64)),
+}
+
+
+def _right_shift(backend: Backend, x: AnyTensor, count: AnyTensor) -> AnyTensor:
+    """`BitShift` takes no sign, so a negative number is inverted before and after."""
+    sign, unsigned = -(x < 0).astype(x.dtype), unsigned_like(x.dtype)
+    return ((x ^ sign).astype(unsigned) >> count.astype(unsigned)).astype(x.dtype) ^ sign
+
+
+def _exact_total(combine: str, backend: Backend, x: AnyTensor, *, axes: Ints) -> AnyTensor:
+    """ONNX Runtime reduces integers in float64, and so rounds them. The last of the running totals is exact."""
+    for axis in axes:
+        x = backend.cumulative(pad_axis(x, axis, 1, 0, int(combine == "multiply")), axis=axis, combine=combine)
+        x = window(x, axis, x.shape[axis] - 1, 1)
+    return x
 
 
 def _argsort(backend: Backend, x: AnyTensor, *, descending: bool) -> AnyTensor:
@@ -37,6 +69,11 @@ class Ndonnx(ArrayApi):
     namespace = "ndonnx"
     array_class = "Array"
     needs = ("onnxruntime",)
+    lacks = _LACKS
+    limits = (
+        "Complex tensors, and `bitcast` to a float type, which `signbit` and `copysign` need",
+        "A running product or extreme along an axis whose size is not fixed",
+    )
 
     def __init__(self, device: Any = None, float: DTypeLike = "float32") -> None:
         self.sizes: dict[Variable, Any] = {}
@@ -71,6 +108,11 @@ class Ndonnx(ArrayApi):
     def _node(self, name: str, *arrays: Any, **attributes: Any) -> Any:
         return self.xp.asarray(getattr(self.onnx, name)(*[x.unwrap_spox() for x in arrays], **attributes))
 
+    def shaped(self, value: Any, shape: Shape, dtype: DType) -> AnyTensor:
+        """The tensor for a result of `onnx`, of which ONNX may not even have inferred the rank."""
+        reshaped = self.onnx.reshape(value, self._vector(shape).unwrap_spox(), allowzero=1)
+        return Tensor(self.xp.asarray(reshaped), self, shape, dtype)
+
     def own_table(self) -> Table:
         xp, node, vector = self.xp, self._node, self._vector
 
@@ -95,7 +137,7 @@ class Ndonnx(ArrayApi):
             return cut
 
         def gather(x: Any, *indices: Any) -> Any:
-            return xp.take(x, indices[0], axis=0) if len(indices) == 1 else x[indices]
+            return node("gather", x, indices[0]) if len(indices) == 1 else x[indices]
 
         def scatter(x: Any, values: Any, rows: Any, combine: str) -> Any:
             places = node("expand", rows[:, None], values.dynamic_shape)
@@ -146,10 +188,31 @@ class Ndonnx(ArrayApi):
         }
 
     def rule(self, op: AnyOp, *operands: Typed, **attributes: Any) -> Rule | None:
-        if op is Backend.argsort and operands[0].dtype.kind == "f":
+        if not operands:
+            return None
+        x, dtype = operands[0], element_type(op, *operands)
+        if op is Backend.argsort and dtype.kind == "f":
             return _argsort
-        if op is Backend.bitcast and "f" in (operands[0].dtype.kind, attributes["dtype"].kind):
-            raise BackendError("ndonnx cannot do bitcast to or from a float type; use backend='ndarray'")
+        if op is Backend.bitwise_right_shift and dtype.kind == "i":
+            return _right_shift
+        if op is Backend.where and dtype == uint64:
+            return partial(through, int64, op)
+        if op in (Backend.sum, Backend.prod) and dtype.kind in "iu":
+            return partial(_exact_total, "add" if op is Backend.sum else "multiply")
+        if op is Backend.sum and dtype == float32:
+            terms = product(x.shape[axis] for axis in attributes["axes"])
+            if not at_most(terms, _SHORT_SUM):
+                return partial(through, float64, op)
+        if (
+            op is Backend.cumulative
+            and attributes["combine"] != "add"
+            and isinstance(x.shape[attributes["axis"]], Symbolic)
+        ):
+            raise BackendError(
+                "ndonnx cannot do a running product or extreme along an axis of run-time size; fix the size"
+            )
+        if op is Backend.bitcast and attributes["dtype"].kind == "f":
+            raise BackendError("ndonnx cannot do bitcast to a float type; use backend='ndarray'")
         return super().rule(op, *operands, **attributes)
 
     def apply(self, op: AnyOp, *operands: AnyTensor, **attributes: Any) -> AnyTensor:
@@ -165,6 +228,8 @@ class Ndonnx(ArrayApi):
         return self.wrap(data.copy()) if self.owns(data) else None
 
     def from_numpy(self, array: NDArray[Any]) -> AnyTensor:
+        if array.dtype.kind == "c":
+            raise BackendError("ndonnx has no complex numbers; use their .real and .imag, or backend='ndarray'")
         return self.wrap(self.xp.asarray(array))
 
     def peek(self, x: AnyTensor) -> NDArray[Any] | None:

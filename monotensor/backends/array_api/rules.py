@@ -65,6 +65,13 @@ def _floor_divide(backend: Backend, a: AnyTensor, b: AnyTensor) -> AnyTensor:
     return backend.where(traps, a * b, bare(backend, "floor_divide", a, b.masked_fill(traps, 1)))
 
 
+def _floor_divide_floats(backend: Backend, a: AnyTensor, b: AnyTensor) -> AnyTensor:
+    """As Python does it, from the exact remainder. The floor of a rounded quotient may be one too large."""
+    rest = a.sign() * (a.abs() % b.abs())
+    quotient = ((a - rest) / b).round() - ((rest != 0) & ((rest < 0) != (b < 0))).astype(a.dtype)
+    return backend.stop_gradient(backend.where(b == 0, a / b, quotient))
+
+
 def _remainder(backend: Backend, a: AnyTensor, b: AnyTensor) -> AnyTensor:
     return bare(backend, "remainder", a, b.masked_fill(_traps(b), 1))
 
@@ -129,4 +136,6 @@ def rule_for(op: AnyOp, *operands: Typed, **attributes: Any) -> Rule | None:
         return _gather
     if op is Backend.scatter:
         return scatter
+    if op is Backend.floor_divide and dtype.kind == "f":
+        return _floor_divide_floats
     return RULES.get(op.name) if dtype.kind in "iu" else None

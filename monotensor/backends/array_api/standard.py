@@ -66,6 +66,7 @@ def standard_table(xp: Any, device: Any) -> Table:
         "broadcast_to": lambda x, shape: xp.broadcast_to(x, shape),
         "strided_slice": Tailored(partial(_slicer, xp)),
         "concat": lambda *parts, axis: xp.concat(parts, axis=axis),
+        "view_as_real": lambda z: xp.stack([xp.real(z), xp.imag(z)], axis=-1),
         "gather": _gather,
         "cumulative": Tailored(cumulative),
         "sort": lambda x: xp.sort(x, axis=-1),

@@ -57,6 +57,7 @@ class Torch(ArrayApi):
         return {
             "full": full,
             "bitcast": lambda x, dtype: x.view(getattr(torch, dtype.name)),
+            "view_as_complex": lambda pairs: torch.complex(pairs[..., 0], pairs[..., 1]),
             "scatter": scatter,
             "unfold": unfold,
             "conv": Tailored(conv),
@@ -73,7 +74,9 @@ class Torch(ArrayApi):
         return self.on(data.device).wrap(data.clone() if copy else data) if self.owns(data) else None
 
     def to_numpy(self, x: AnyTensor) -> NDArray[Any]:
-        array: NDArray[Any] = x.native.detach().to("cpu", copy=True).numpy()  # an optimiser writes to the original
+        array: NDArray[Any] = (
+            x.native.detach().to("cpu", copy=True).numpy(force=True)
+        )  # an optimiser writes to the original
         return array
 
     def hand_over(self, x: AnyTensor) -> AnyTensor:

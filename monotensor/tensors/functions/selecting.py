@@ -47,7 +47,7 @@ def _flat(x: AnyTensor) -> AnyTensor:
 def _bound(name: str, size: Size, found: AnyTensor) -> Size:
     """`size`, checked against the number found. In a program, the scatter that follows does that."""
     (bound,) = as_shape(name, [size])
-    if is_known(found) and int(found) > bound:
+    if is_known(found) and not found.backend.is_lazy and int(found) > bound:
         raise BoundsError(f"{name} has {int(found)} entries, but size is {bound}; raise that bound")
     return bound
 
@@ -146,7 +146,7 @@ def unique(
 
 def _natural(name: str, values: AnyTensor, beyond: Size) -> AnyTensor:
     """The values, where a negative one is an error. A program reports it as the index `beyond`, which is too great."""
-    if is_known(values) and (values < 0).any():
+    if is_known(values) and not values.backend.is_lazy and (values < 0).any():
         raise BoundsError(f"{name} needs integers that are not negative, but got {int(values.min())}")
     return where(values < 0, beyond, values)
 
