@@ -51,7 +51,7 @@ def _check_here(package: Path, deployment: Deployment, source: Source, backend: 
 def _check_emulated(package: Path, deployment: Deployment, source: Source, backend: Backend, report: Report) -> str:
     target = deployment.variants[0]
     if (emulator := emulator_for(target)) is None:
-        return f"NOT CHECKED: this machine cannot run code for {deployment.target}"
+        return f"NOT CHECKED: this machine cannot run code for {deployment.cpu or deployment.target}"
     if shutil.which(emulator) is None:
         return f"NOT CHECKED: code for {deployment.target} needs {emulator} to run here, which is not installed"
     report.stage(f"Checking under {emulator}")
