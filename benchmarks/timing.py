@@ -62,11 +62,13 @@ def wait_until_quiet() -> None:
     raise RuntimeError("a thread keeps spinning while idle, and would slow whatever is timed next")
 
 
-def _turn(contender: Contender) -> float:
+def _turn(contender: Contender, warm_up: float) -> float:
     """The seconds that the work takes: the median over a few batches of calls."""
     timer = contender.timer()
     wait_until_quiet()
     with contender.context():
+        while warm_up > 0:
+            warm_up -= timer.timeit(1)
         # Finding the batch size also wakes the contender's threads and refills the caches.
         calls = 1
         while timer.timeit(calls) < BATCH_SECONDS / 2:
@@ -87,12 +89,12 @@ def race(contenders: Mapping[str, Contender], expected: np.ndarray, rounds: int)
     return interleaved(contenders, rounds)
 
 
-def interleaved(contenders: Mapping[str, Contender], rounds: int) -> dict[str, Timing]:
-    """Each round starts with a different contender."""
+def interleaved(contenders: Mapping[str, Contender], rounds: int, warm_up: float = 0) -> dict[str, Timing]:
+    """Each round starts with a different contender, and each turn with `warm_up` seconds that do not count."""
     names = list(contenders)
     samples: dict[str, list[float]] = {name: [] for name in names}
     for first in range(rounds):
         for place in range(len(names)):
             name = names[(first + place) % len(names)]
-            samples[name].append(_turn(contenders[name]))
+            samples[name].append(_turn(contenders[name], warm_up))
     return {name: Timing.of(times) for name, times in samples.items()}

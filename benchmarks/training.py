@@ -19,6 +19,7 @@ from benchmarks.timing import Contender, interleaved
 from benchmarks.training_steps import PEERS, PROBLEMS, TUNED, UNTUNED, Problem, jitted, pytorch
 
 _CHECKED_STEPS = 3
+_WARM_UP = 0.08  # seconds in which the system spreads a contender's threads over the cores again
 
 
 def apart(function: Callable[..., Any], *args: Any) -> Any:
@@ -41,7 +42,7 @@ def _row(name: str, problem: Problem, peers: list[str], rounds: int) -> float | 
     losses = {who: [float(step(*batch)) for _ in range(_CHECKED_STEPS)] for who, step in steps.items()}
     for who, found in losses.items():
         np.testing.assert_allclose(found, losses["jit"], rtol=5e-3, err_msg=f"{who} learns differently")
-    timings = interleaved({who: Contender(step, batch) for who, step in steps.items()}, rounds)
+    timings = interleaved({who: Contender(step, batch) for who, step in steps.items()}, rounds, _WARM_UP)
     ratio = min((timings[peer].median / timings["jit"].median for peer in peers), default=None)
     verdict = (
         ("", "")
