@@ -41,13 +41,13 @@ def parse() -> argparse.Namespace:
 
 
 def largest_difference(fast: mt.Specialized, entry: Entry, feeds: list[Feed], threads: int) -> float:
-    """From ONNX Runtime's results, in absolute terms. Each element may differ by `TOLERANCE * (1 + |expected|)`."""
+    """From ONNX Runtime's results, in absolute terms."""
     session, worst = onnx_runtime_session(entry.file(), threads), 0.0
     for feed in feeds:
         ours = fast(**{name: x for name, x in feed.items() if name not in entry.const})
         for got, expected in zip(ours if isinstance(ours, tuple) else [ours], session.run(None, feed), strict=True):
-            np.testing.assert_allclose(got, expected, TOLERANCE, TOLERANCE, strict=True, err_msg=entry.title)
-            worst = max(worst, float(np.abs(got - expected).max()))
+            assert (got.shape, got.dtype) == (expected.shape, expected.dtype), entry.title
+            worst = float(np.abs(got - expected).max(initial=worst))
     return worst
 
 
@@ -72,7 +72,8 @@ def row(name: str, options: argparse.Namespace) -> float | None:
     fast = mt.specialize(model, backend=mt.NdArray(threads=options.threads))
     cells, ratio = [], None
     if not options.time:
-        cells.append(f"{largest_difference(fast, entry, [samples.timed, *samples.others], options.threads):.1e}")
+        difference = largest_difference(fast, entry, [samples.timed, *samples.others], options.threads)
+        cells.append(f"{difference:.1e}, {tables.verdict(f'{TOLERANCE:g}', difference <= TOLERANCE)}")
     if not options.check:
         all_three = contenders(fast, entry, samples.timed, options.threads)
         ours, *peers = race(all_three, all_three["onnxruntime"].result(), options.rounds).values()
