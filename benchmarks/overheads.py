@@ -50,9 +50,10 @@ def interfaces(settings: Settings) -> Iterator[Row]:
 
     @numba.njit
     def loop(x: np.ndarray) -> np.ndarray:
+        out = kernel(x)
         for _ in range(repeats - 1):
-            kernel(x)
-        return kernel(x)
+            kernel(x, out=out)
+        return out
 
     with TemporaryDirectory() as folder:
         fast.save(folder, name="benchmarked_policy", target="native")
@@ -64,7 +65,7 @@ def interfaces(settings: Settings) -> Iterator[Row]:
             "NumPy in and out": Contender(fast, (x,)),
             "Tensor in and out": Contender(fast, (mt.tensor(x),)),
             "saved artifact": Contender(artifact.run, (x,)),
-            "inside @njit": Contender(loop, (x,), repeats=repeats),
+            "inside @njit, with out=": Contender(loop, (x,), repeats=repeats),
         }
         timings = race(contenders, workload.expected(), settings.rounds)
     for title, timing in timings.items():

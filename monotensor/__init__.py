@@ -230,6 +230,7 @@ from monotensor.transforms.spec import Spec
 from monotensor.transforms.vmap import vmap
 
 if TYPE_CHECKING:
+    from monotensor import distributed
     from monotensor.backends.wgpu import Wgpu
     from monotensor.io.onnx.export import export_onnx
     from monotensor.runtime.session import Session
@@ -253,6 +254,8 @@ else:
     }
 
     def __getattr__(name):
+        if name == "distributed":
+            return importlib.import_module("monotensor.distributed")
         if name not in _LATE:
             raise AttributeError(f"module 'monotensor' has no attribute {name!r}")
         return getattr(importlib.import_module(f"monotensor.{_LATE[name]}"), name)
@@ -362,6 +365,7 @@ __all__ = [
     "diag_embed",
     "diagonal",
     "diff",
+    "distributed",
     "divide",
     "dot",
     "dynamic_slice",

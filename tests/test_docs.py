@@ -9,9 +9,21 @@ from pathlib import Path
 import pytest
 
 from tests.gpus import gpu
+from tests.jobs import mpiexec
 from tests.needs import need
 
 ROOT = Path(__file__).parents[1]
+
+
+def blocks_of(page):
+    return re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
+
+
+def run(blocks, folder):
+    assert blocks
+    (folder / "page.py").write_text("\n".join(blocks))
+    done = subprocess.run([sys.executable, "page.py"], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize(
@@ -32,6 +44,7 @@ ROOT = Path(__file__).parents[1]
         "docs/gpu.md",
         "docs/backends.md",
         "docs/new-backend.md",
+        "docs/numba.md",
     ],
 )
 def test_the_code_of_a_page_runs(page, tmp_path):
@@ -39,11 +52,16 @@ def test_the_code_of_a_page_runs(page, tmp_path):
         gpu()
     for name in ("torch", "jax", "dask", "ndonnx", "einops") if page == "docs/backends.md" else ():
         need(find_spec(name), f"{name} is not installed")
-    blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
-    assert blocks
-    (tmp_path / "page.py").write_text("\n".join(blocks))
-    done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    run(blocks_of(page), tmp_path)
+
+
+def test_the_code_for_a_cluster_and_for_a_job_runs(tmp_path):
+    need(find_spec("distributed"), "needs the extra `dask`")
+    cluster, *job = blocks_of("docs/scaling.md")
+    run([cluster], tmp_path)
+    (tmp_path / "train.py").write_text("\n".join(job))
+    done = mpiexec("train.py", cwd=tmp_path)
+    assert (done.returncode, done.stderr.count("Epoch 3/3")) == (0, 1), done.stderr
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)

@@ -17,6 +17,7 @@ from monotensor.tensors import selection
 from monotensor.tensors.backend import TableBackend
 from monotensor.tensors.dispatch import TRANSFORM, Handle
 from monotensor.tensors.nans import WATCHED, checked
+from monotensor.tensors.routines import Routine
 
 F = TypeVar("F", bound=Callable[..., Any])
 Key = tuple[Any, ...]
@@ -47,7 +48,7 @@ def describe(values: Iterable[Any], key: list[Any], natives: list[Any]) -> bool:
             key.append(kind)
             if not describe((value.start, value.stop, value.step), key, natives):
                 return False
-        elif isinstance(value, np.dtype):
+        elif isinstance(value, np.dtype | Routine):
             key += kind, value
         elif isinstance(value, np.number):
             key += kind, value.tobytes()

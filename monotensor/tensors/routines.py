@@ -97,6 +97,11 @@ class Fit(NamedTuple):
     def shape(self) -> Shape:
         return (*self.batch, *(self.results[0] if len(self.results) == 1 else [sum(map(product, self.results))]))
 
+    @property
+    def numbers(self) -> list[Size]:
+        """The sizes that native code takes."""
+        return [*self.sizes.values(), *[size for shape in self.results for size in shape]]
+
 
 class Form(NamedTuple):
     """All that a routine's code is specialised for."""
@@ -142,10 +147,10 @@ class Routine(ABC):
         ordered = {name: sizes[name] for name in self.layout.names}
         return Fit(broadcast_shapes(self.name, *batches), ordered, results, tuple(same(product(x), 1) for x in batches))
 
-    def spread(self, operands: Sequence[AnyTensor], batch: Shape, shared: Sequence[bool]) -> Iterator[AnyTensor]:
-        """The operands, with a core for each row in those that are not shared."""
-        for x, core, once in zip(operands, self.layout.inputs, shared, strict=True):
-            yield x if once else x.broadcast_to((*batch, *x.shape[x.ndim - len(core) :]))
+    def spread(self, operands: Sequence[Any], fit: Fit) -> Iterator[Shape]:
+        """The shapes that the operands must have: with a core for each row, in those that are not shared."""
+        for x, core, shared in zip(operands, self.layout.inputs, fit.shared, strict=True):
+            yield x.shape if shared else (*fit.batch, *x.shape[len(x.shape) - len(core) :])
 
     def __repr__(self) -> str:
         return self.name
@@ -155,20 +160,34 @@ def _type(op: AnyOp, *operands: AnyTensor, routine: Routine, dtype: DType, rule:
     return Type(routine.fit(operands).shape, dtype)
 
 
-def _definition(backend: Any, *operands: AnyTensor, routine: Routine, dtype: DType, rule: Rule | None) -> AnyTensor:
-    """In a program it is a node that stays whole. Anywhere else it runs on the host."""
+def on_host(*operands: Any, routine: Routine, dtype: DType, rule: Rule | None) -> Callable[..., NDArray[Any]]:
+    """The operation as a function of NumPy arrays that have the operands' types."""
     fit = routine.fit(operands)
-    spread = list(routine.spread(operands, fit.batch, fit.shared))
-    if getattr(backend, "records", False):
-        attributes = {"routine": routine, "dtype": dtype, "bodies": (), "count": len(spread)}
-        result: list[AnyTensor] = backend.control(CALL, spread, [Type(fit.shape, dtype)], **attributes)
-        return result[0]
-    arrays = [np.empty(tuple(map(int, fit.shape)), dtype)]
-    arrays += [np.require(x.backend.to_numpy(x), requirements=["C", "A"]) for x in spread]
-    numbers = [0, product(fit.batch), *fit.sizes.values(), *[size for shape in fit.results for size in shape]]
-    if arrays[0].size:
-        routine.run(Form(tuple(x.dtype for x in spread), dtype, fit.shared), arrays, list(map(int, numbers)))
-    return backend.from_numpy(arrays[0])  # type: ignore[no-any-return]
+    form, shape = Form(tuple(x.dtype for x in operands), dtype, fit.shared), tuple(map(int, fit.shape))
+    numbers = list(map(int, [0, product(fit.batch), *fit.numbers]))
+    shapes = [tuple(map(int, each)) for each in routine.spread(operands, fit)]
+
+    def run(*given: NDArray[Any]) -> NDArray[Any]:
+        arrays = [np.empty(shape, dtype)]
+        for x, wanted in zip(given, shapes, strict=True):
+            ready = x.shape == wanted and x.flags.c_contiguous and x.flags.aligned
+            arrays.append(x if ready else np.broadcast_to(x, wanted).copy())
+        if arrays[0].size:
+            routine.run(form, arrays, numbers)
+        return arrays[0]
+
+    return run
+
+
+def _definition(backend: Any, *operands: AnyTensor, routine: Routine, dtype: DType, rule: Rule | None) -> Any:
+    """In a program it is a node that stays whole. Anywhere else it runs on the host."""
+    if not getattr(backend, "records", False):
+        run = on_host(*operands, routine=routine, dtype=dtype, rule=rule)
+        return backend.from_numpy(run(*[x.backend.to_numpy(x) for x in operands]))
+    fit = routine.fit(operands)
+    spread = [x.broadcast_to(shape) for x, shape in zip(operands, routine.spread(operands, fit), strict=True)]
+    attributes = {"routine": routine, "dtype": dtype, "bodies": (), "count": len(spread)}
+    return backend.control(CALL, spread, [Type(fit.shape, dtype)], **attributes)[0]
 
 
 def _gradient(backend: Any, *values: AnyTensor, routine: Routine, dtype: DType, rule: Rule | None) -> Gradients:

@@ -1,5 +1,6 @@
 """Cuts arrays into batches, or takes batches from an iterable, the same way whenever an epoch is repeated."""
 
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from itertools import islice
 from typing import Any, TypeAlias, final
@@ -42,15 +43,39 @@ def _columns(what: str, given: Any) -> list[Any]:
     return columns
 
 
+def _picked(arrays: list[Any], rows: Any) -> list[Any]:
+    return [x[rows.start : rows.stop] if isinstance(rows, range) else x[rows] for x in arrays]
+
+
+@final
+class Shard(list[AnyTensor]):
+    """One process's part of a batch of `examples`, of which `own` are its to count."""
+
+    def __init__(self, tensors: Batch, examples: int, own: int) -> None:
+        super().__init__(tensors)
+        self.examples, self.own = examples, own
+
+
 @final
 class Batches:
-    """A data set as it is fed to a model: on the backend of its parameters, and floats with their dtype."""
+    """A data set as it is fed to a model: on the backend of its parameters, and floats with their dtype.
 
-    def __init__(self, data: Data, model: Module, size: int, shuffle: bool = False, drop_last: bool = False) -> None:
+    `part` is the number of this process, and how many share each batch.
+    """
+
+    def __init__(
+        self,
+        data: Data,
+        model: Module,
+        size: int,
+        shuffle: bool = False,
+        drop_last: bool = False,
+        part: tuple[int, int] = (0, 1),
+    ) -> None:
         check_count(batch_size=size)
         if not isinstance(model, Module):
             raise DTypeError(f"the model must be an instance of nn.Module, not {model!r}")
-        self._data, self._size, self._shuffle = data, size, shuffle
+        self._data, self._size, self._shuffle, self._part = data, size, shuffle, part
         self._like = next(iter(model.states(Param).values()), None)
         self._arrays: list[Any] = []
         self.once = isinstance(data, Iterator)
@@ -74,15 +99,20 @@ class Batches:
                 f"number to one, not a {type(data).__name__}"
             )
 
+    def fingerprint(self) -> object:
+        """Equal for equal data. Of arrays it takes a sample."""
+        sample = [x[:: len(x) // 64 + 1] for x in self._arrays]
+        return self.count, self.layout, [zlib.crc32(x.tobytes()) for x in sample]
+
     def epoch(self, number: int, seed: int = 0, skip: int = 0) -> Iterator[Batch]:
         """The batches after the first `skip`. An iterable has given those by the time that this returns."""
         if self._arrays:
-            return map(self._converted, self._slices(np.random.default_rng([seed, number]), skip))
+            return (self._taken(self._arrays, rows) for rows in self._rows(np.random.default_rng([seed, number]), skip))
         source = iter(self._data if isinstance(self._data, Iterable) else self._data(number))
         next(islice(source, skip, skip), None)
-        return (self._converted(_columns("a batch", batch)) for batch in source)
+        return (self._taken(_columns("a batch", batch), None) for batch in source)
 
-    def _slices(self, generator: np.random.Generator, skip: int) -> Iterator[list[Any]]:
+    def _rows(self, generator: np.random.Generator, skip: int) -> Iterator[Any]:
         examples, count = len(self._arrays[0]), self.count or 0
         order = generator.permutation(examples) if self._shuffle else None
         # Shuffled, the short batch comes first: a model that cannot take it, as batch norm cannot one example, says so
@@ -90,7 +120,21 @@ class Batches:
         start = examples - count * self._size if self._shuffle else 0
         for at in range(skip, count):
             rows = slice(max(start + at * self._size, 0), start + (at + 1) * self._size)
-            yield [x[rows] if order is None else x[order[rows]] for x in self._arrays]
+            yield range(examples)[rows] if order is None else order[rows]
+
+    def _taken(self, arrays: list[Any], rows: Any) -> Batch:
+        """This process's part of some rows, or of them all."""
+        rank, parts = self._part
+        if parts == 1:
+            return self._converted(arrays if rows is None else _picked(arrays, rows))
+        if any(len(x) != len(arrays[0]) for x in arrays if rows is None):
+            raise ShapeError(
+                f"to be shared out, a batch's arrays must have one length, not {[x.shape for x in arrays]}"
+            )
+        rows = range(len(arrays[0])) if rows is None else rows
+        own = rows[len(rows) * rank // parts : len(rows) * (rank + 1) // parts]
+        # A process without examples still takes the step, on one that counts for nothing.
+        return Shard(self._converted(_picked(arrays, own if len(own) else rows[:1])), len(rows), len(own))
 
     def _converted(self, arrays: list[Any]) -> Batch:
         dtype, backend = (self._like.stored.dtype, self._like.stored.backend) if self._like else (None, None)

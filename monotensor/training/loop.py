@@ -9,20 +9,19 @@ from pathlib import Path
 from threading import Event
 from typing import final
 
+from monotensor.distributed.job import Communicator
 from monotensor.io.container import PathLike
 from monotensor.optim import Optimizer
 from monotensor.optim.checks import check_count
 from monotensor.runtime.errors import DTypeError, OptionError
 from monotensor.tensors import random
 from monotensor.tensors.dtypes import bool_
-from monotensor.tensors.functions.operands import as_tensor
 from monotensor.tensors.module import Module
-from monotensor.tensors.tensor import AnyTensor
 from monotensor.training.batches import Batch, Batches, Data
 from monotensor.training.metrics import Metric, Objective, Step, in_mode, tally_of
 from monotensor.training.runs import Checkpoint, History, Run
+from monotensor.training.teams import team_for
 from monotensor.training.terminal import Display, deferred_interrupt, in_words
-from monotensor.transforms.grad import grad
 
 
 def fit(
@@ -43,6 +42,7 @@ def fit(
     resume: bool = True,
     progress: bool = True,
     compile: bool = True,
+    distributed: bool | Communicator = False,
 ) -> History:
     """Train a model to lower `loss(model(*inputs), target)`, or if `loss` is None, `model(*batch)`.
 
@@ -51,27 +51,37 @@ def fit(
 
     The file `checkpoint` is written after each epoch, every `checkpoint_every` batches within one, and on Ctrl-C. If it
     exists, the run goes on from it until there are `epochs` in all, unless `resume` is false.
+
+    With `distributed`, the processes of an MPI job, or of one mpi4py communicator, share out each batch. All call `fit`
+    with the same arguments, and process 0 reports and holds the checkpoint.
     """
     check_count(epochs=epochs, checkpoint_every=1 if checkpoint_every is None else checkpoint_every)
-    batches, objective = Batches(data, model, batch_size, shuffle, drop_last), Objective(model, loss, metrics)
-    held_out = None if validation is None else Batches(validation, model, batch_size)
+    team = team_for(distributed)
+    part = team.rank, team.size
+    batches, objective = Batches(data, model, batch_size, shuffle, drop_last, part), Objective(model, loss, metrics)
+    held_out = None if validation is None else Batches(validation, model, batch_size, part=part)
     _check_optimizer(optimizer, model)
     if epochs > 1 and (batches.once or (held_out and held_out.once)):
         raise DTypeError("an iterator gives its batches only once; pass a list, or a function: lambda epoch: batches()")
     if checkpoint_every and checkpoint is None:
         raise OptionError("checkpoint_every needs a file to write; name one with checkpoint=")
 
-    display = Display(progress)
+    display = Display(progress and team.rank == 0)
     file = None if checkpoint is None else Checkpoint(Path(checkpoint), model, optimizer)
-    if file and file.prepare() and resume:
+
+    def begin() -> Run:
+        if not (file and file.prepare() and resume):
+            return Run(random.bits().item(), batches.layout)
         run = file.read(batches.layout, len(objective.names))
         display.say(f"Resumed from {file.path}, after {run}")
-    else:
-        run = Run(random.bits().item(), batches.layout)
-    with deferred_interrupt() as interrupt, display.bar:
-        step = objective.prepared(_training_step(objective, optimizer), compile)
-        score = objective.prepared(objective.scores, compile)
-        loop = _Loop(run, objective, optimizer, step, score, display, interrupt, file, checkpoint_every)
+        return run
+
+    run = team.on_first(begin)
+    team.start(objective, optimizer, batches, held_out)
+    with deferred_interrupt() as asked, display.bar:
+        step, score, interrupt = team.steps(objective, optimizer, compile, asked)
+        own_file = None if team.rank else file
+        loop = _Loop(run, objective, optimizer, step, score, display, interrupt, own_file, checkpoint_every)
         enough = False
         while run.epoch < epochs and not enough and not interrupt.is_set():
             title, started = f"Epoch {run.epoch + 1}/{epochs}", time.perf_counter()
@@ -82,9 +92,10 @@ def fit(
                 if not interrupt.is_set():
                     run.next_epoch(row | {"lr": run.lr})
                     display.say(f"{title}  {in_words(row)}  ({time.perf_counter() - started:.1f} s)")
-                    enough = on_epoch is not None and _is_true(on_epoch(run.history))
+                    enough = team.any(on_epoch is not None and _is_true(on_epoch(run.history)))
             finally:
                 loop.save()
+    team.any(False)  # no process goes on before the checkpoint is written
     if interrupt.is_set():
         run.history.interrupted = True
         display.say(f"Stopped after {run}" + (f"; {file.path} has the run so far" if file else ""))
@@ -104,16 +115,6 @@ def _check_optimizer(optimizer: Optimizer, model: Module) -> None:
     own = set(model.states().values())
     if strangers := [name for name, param in optimizer.params.items() if param not in own]:
         raise OptionError(f"the optimiser's {strangers[0]} is not this model's; make it from model.parameters()")
-
-
-def _training_step(objective: Objective, optimizer: Optimizer) -> Step:
-    def step(batch: Batch) -> AnyTensor:
-        params = {name: param for name, param in optimizer.params.items() if not param.frozen}
-        grads, scores = grad(objective, params, has_aux=True)(batch)
-        optimizer.step(grads)
-        return as_tensor(scores)
-
-    return step
 
 
 @final

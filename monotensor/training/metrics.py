@@ -11,7 +11,7 @@ from monotensor.tensors.functions.operands import as_float, as_tensor
 from monotensor.tensors.functions.shapes import stack
 from monotensor.tensors.module import Module, members
 from monotensor.tensors.tensor import AnyTensor
-from monotensor.training.batches import Batch, Batches, Data
+from monotensor.training.batches import Batch, Batches, Data, Shard
 from monotensor.transforms.jit import jit
 
 Metric: TypeAlias = Callable[[Any, Any], AnyTensor]  # of the model's output and the target
@@ -88,7 +88,7 @@ class Tally:
     sums: list[float] = field(default_factory=list)
 
     def add(self, batch: Batch, scores: Sequence[float]) -> None:
-        count = len(batch[0])
+        count = batch.examples if isinstance(batch, Shard) else len(batch[0])
         self.sums = [total + count * x for total, x in zip(self.sums or [0.0] * len(scores), scores, strict=True)]
         self.examples += count
 

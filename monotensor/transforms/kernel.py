@@ -13,13 +13,14 @@ from monotensor.runtime.errors import DTypeError, OptionError, ShapeError
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.batching import Examples
 from monotensor.tensors.control import Body, Tensors
-from monotensor.tensors.dispatch import backend_for, run
+from monotensor.tensors.dispatch import TRANSFORM, backend_for, run
 from monotensor.tensors.dtypes import DType, as_dtype, bool_, promote
 from monotensor.tensors.functions.creation import zeros_like
 from monotensor.tensors.functions.operands import SCALARS, as_tensor, filled, is_tensor, scalar_dtype
 from monotensor.tensors.guards import require
 from monotensor.tensors.ops import Gradients
-from monotensor.tensors.routines import Layout, size_of
+from monotensor.tensors.plans import planned
+from monotensor.tensors.routines import Layout, Rule, size_of
 from monotensor.tensors.symbolic import Shape, product
 from monotensor.tensors.tensor import AnyTensor
 from monotensor.transforms.batching import for_each
@@ -72,54 +73,21 @@ class Kernel:
                 raise DTypeError(f"{routine}{self.__signature__}: {error}") from None
             call.apply_defaults()
             args = call.args
-        operands, dtype = self._typed(args)
-        rule = self._gradient and self._gradients
-        return self._apart(run(Backend.invoke, *operands, routine=routine, dtype=dtype, rule=rule), operands)
-
-    def _typed(self, args: Sequence[Any]) -> tuple[Tensors, DType]:
-        """Tensors keep their dtypes. Python's floats and a float result take that of the float tensors."""
-        backend, routine = backend_for(args), self._routine
-        given = [x if isinstance(x, SCALARS) else as_tensor(x, backend) for x in args]
-        tensors = [x for x in given if is_tensor(x)]
-        if unfit := [x.dtype for x in tensors if x.dtype.kind not in "biuf"]:
-            raise DTypeError(f"the kernel {routine} takes real tensors, not {unfit[0]}; pass .real and .imag")
-
-        def common(kinds: str, default: DType) -> DType:
-            alike = [x for x in tensors if x.dtype.kind in kinds]
-            return reduce(promote, [x.dtype for x in alike if x.shape] or [x.dtype for x in alike] or [default])
-
-        real = common("f", backend.float_dtype)
-
-        def number(value: Any) -> AnyTensor:
-            own = scalar_dtype(value, backend)
-            return filled(backend, (), value, real if own.kind == "f" else own)
-
-        operands = [x if is_tensor(x) else number(x) for x in given]
-        if self._dtype is not None:
-            return operands, self._dtype
-        kind = returned_kind(routine, tuple(x.dtype for x in operands)) if routine.returns else "f"
-        return operands, real if kind == "f" else bool_ if kind == "b" else common("iu", backend.int_dtype)
-
-    def _apart(self, result: AnyTensor, operands: Tensors) -> Any:
-        if len(self._routine.layout.outputs) == 1:
-            return result
-        fit, parts, start = self._routine.fit(operands), [], 0
-        for shape in fit.results:
-            parts.append(result[..., start : start + product(shape)].reshape((*fit.batch, *shape)))
-            start += product(shape)  # type: ignore[assignment]
-        return tuple(parts)
+        # A call with a rule gets no plan, which would outlive the rule. Outside a transform none is needed.
+        rule = self._gradients if self._gradient and TRANSFORM.get() else None
+        return invoke(routine, self._dtype, rule, *args)
 
     def _gradients(self, grad: AnyTensor, out: AnyTensor, *operands: AnyTensor) -> Gradients:
         """The rule of an array kernel is written for one row, and mapped over the others."""
         routine = self._routine
-        batch = routine.fit(operands).batch
-        values = [grad, out, *routine.spread(operands, batch, [False] * len(operands))]
-        return _over(() if routine.returns else batch, self._checked_rule, values)
+        fit = routine.fit(operands)._replace(shared=(False,) * len(operands))
+        values = [grad, out, *[x.broadcast_to(s) for x, s in zip(operands, routine.spread(operands, fit), strict=True)]]
+        return _over(() if routine.returns else fit.batch, self._checked_rule, values)
 
     def _checked_rule(self, values: Tensors) -> Tensors:
         (grad, out, *operands), routine = values, self._routine
         assert self._gradient is not None
-        found = self._gradient(self._apart(grad, operands), self._apart(out, operands), *operands)
+        found = self._gradient(_apart(routine, grad, operands), _apart(routine, out, operands), *operands)
         found = [found] if len(operands) == 1 and not isinstance(found, tuple | list) else found
         if not isinstance(found, tuple | list) or len(found) != len(operands):
             raise DTypeError(f"the gradient of {routine} must give a tuple with a tensor or None for each input")
@@ -136,6 +104,47 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"kernel({self._routine})"
+
+
+@planned
+def invoke(routine: NumbaRoutine, stated: DType | None, rule: Rule | None, *args: Any) -> Any:
+    operands, dtype = _typed(routine, stated, args)
+    return _apart(routine, run(Backend.invoke, *operands, routine=routine, dtype=dtype, rule=rule), operands)
+
+
+def _typed(routine: NumbaRoutine, dtype: DType | None, args: Sequence[Any]) -> tuple[Tensors, DType]:
+    """Tensors keep their dtypes. Python's floats and a float result take that of the float tensors."""
+    backend = backend_for(args)
+    given = [x if isinstance(x, SCALARS) else as_tensor(x, backend) for x in args]
+    tensors = [x for x in given if is_tensor(x)]
+    if unfit := [x.dtype for x in tensors if x.dtype.kind not in "biuf"]:
+        raise DTypeError(f"the kernel {routine} takes real tensors, not {unfit[0]}; pass .real and .imag")
+
+    def common(kinds: str, default: DType) -> DType:
+        alike = [x for x in tensors if x.dtype.kind in kinds]
+        return reduce(promote, [x.dtype for x in alike if x.shape] or [x.dtype for x in alike] or [default])
+
+    real = common("f", backend.float_dtype)
+
+    def number(value: Any) -> AnyTensor:
+        own = scalar_dtype(value, backend)
+        return filled(backend, (), value, real if own.kind == "f" else own)
+
+    operands = [x if is_tensor(x) else number(x) for x in given]
+    if dtype is not None:
+        return operands, dtype
+    kind = returned_kind(routine, tuple(x.dtype for x in operands)) if routine.returns else "f"
+    return operands, real if kind == "f" else bool_ if kind == "b" else common("iu", backend.int_dtype)
+
+
+def _apart(routine: NumbaRoutine, result: AnyTensor, operands: Tensors) -> Any:
+    if len(routine.layout.outputs) == 1:
+        return result
+    fit, parts, start = routine.fit(operands), [], 0
+    for shape in fit.results:
+        parts.append(result[..., start : start + product(shape)].reshape((*fit.batch, *shape)))
+        start += product(shape)  # type: ignore[assignment]
+    return tuple(parts)
 
 
 def _over(batch: Shape, body: Body, values: Tensors) -> Tensors:

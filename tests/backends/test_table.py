@@ -44,7 +44,7 @@ def assert_follows_definition(name, *arrays, **attributes):
 def test_every_overridden_definition_is_tested():
     composed = {name for name in BACKEND.table if OPS[name].definition}
     here = {"softmax", "layer_norm", "attention", "conv", "pool", "correlate", "unpool", "lstm", "argmax", "argmin"}
-    assert composed == here | {"fourier"}  # which tests/tensors/test_fourier.py holds to its definition
+    assert composed == here | {"fourier", "invoke"}  # which test_fourier.py and test_kernel.py hold to theirs
 
 
 @pytest.mark.parametrize("op", [mt.Backend.argmax, mt.Backend.argmin])

@@ -11,6 +11,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import monotensor as mt
+from monotensor.tensors.plans import PATIENCE
 from tests.gpus import gpu
 
 
@@ -129,6 +130,12 @@ def test_the_result_has_the_kind_that_the_function_returns():
     assert mt.kernel(numba.njit(lambda n: n * 2), dtype="float64")(3).numpy().dtype == np.float64
 
 
+def test_repeated_eager_calls_give_the_same_values_and_gradients():
+    x, rates, taps = map(mt.tensor, inputs())
+    for _ in range(PATIENCE + 2):
+        assert_like_plain(OURS(x, rates, taps), inputs())
+
+
 def test_a_kernel_that_fails_leaves_the_state_alone(backend):
     total = mt.State(mt.ones(4, backend=backend))
 
@@ -148,11 +155,10 @@ def test_a_kernel_that_fails_leaves_the_state_alone(backend):
 def test_a_kernel_may_allocate():
     @mt.kernel("(n)->(n)")
     def mirrored(x, out):
-        spare = np.zeros(len(x))
+        spare = np.zeros((2, len(x)))
         for i in range(len(x)):
-            spare[-1 - i] = math.hypot(x[i], x[i])
-        for i in range(len(x)):
-            out[i] = spare[i]
+            spare[1, -1 - i] = math.hypot(x[i], x[i]) * math.gamma(1 + x[i] * 0)
+        out[:] = spare.reshape(len(x), 2).reshape(2, len(x))[1]
 
     x = inputs()[0]
     assert_allclose(mt.specialize(mirrored, x)(x), abs(x[..., ::-1]) * 2**0.5, rtol=1e-6)

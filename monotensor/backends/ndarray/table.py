@@ -9,6 +9,7 @@ from monotensor.backends.ndarray.fourier import fourier
 from monotensor.backends.ndarray.random import threefry
 from monotensor.tensors.backend import Spelling, Tailored
 from monotensor.tensors.dtypes import complex_like
+from monotensor.tensors.routines import on_host
 
 _SAME_NAME = """
     add subtract multiply divide floor_divide remainder negative abs sign maximum minimum equal not_equal less
@@ -39,6 +40,7 @@ TABLE: dict[str, Spelling | Tailored] = {name: getattr(np, name) for name in _SA
     "gather": movement.gather,
     "scatter": movement.scatter,
     "unfold": movement.unfold,
+    "invoke": Tailored(on_host),
     "pad": Tailored(movement.padder),
     "dynamic_slice": movement.dynamic_slice,
     "dynamic_update_slice": movement.dynamic_update_slice,

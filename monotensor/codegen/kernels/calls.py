@@ -31,10 +31,6 @@ class Call(Kernel):
     def rows(self) -> Size:
         return product(self.fit.batch)
 
-    @property
-    def sizes(self) -> list[Size]:
-        return [*self.fit.sizes.values(), *[size for shape in self.fit.results for size in shape]]
-
     @cached_property
     def symbol(self) -> str:
         routine = self.routine
@@ -42,4 +38,4 @@ class Call(Kernel):
         return f"routine_{hashlib.sha256(whole.encode()).hexdigest()[:32]}"
 
     def describe(self, show: Callable[[Size], str] = str) -> str:
-        return f"Call({self.symbol}, {show(self.rows)} rows, sizes [{', '.join(map(show, self.sizes))}])"
+        return f"Call({self.symbol}, {show(self.rows)} rows, sizes [{', '.join(map(show, self.fit.numbers))}])"

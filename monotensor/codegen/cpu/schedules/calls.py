@@ -24,5 +24,5 @@ def schedule_call(k: Builder, reader: Reader, kernel: Call) -> Size:
     together = maximum(rows if routine.is_collective else 2 * _TASK_ELEMENTS // maximum(elements, 1), 1)
     with k.tasks(ceil_div(rows, together)) as task:
         span = task * together, minimum((task + 1) * together, rows)
-        k.call(kernel.symbol, kernel.code, reader.buffers, [*span, *kernel.sizes])
+        k.call(kernel.symbol, kernel.code, reader.buffers, [*span, *kernel.fit.numbers])
     return 0 if routine.is_collective else rows * elements * _CYCLES

@@ -18,9 +18,9 @@ from monotensor.tensors.dtypes import bool_
 from monotensor.tensors.routines import size_of
 from monotensor.tensors.symbolic import Shape, Size, ceil_div, maximum, product
 
-# Once Mesa has cut one loop short, it ends every later one after a single step.
+# Once Mesa has cut one loop short, it ends every later one after a single step. The limit is hidden from it.
 _LOOP_PROBE = (
-    "var steps = sizes.zero; loop { steps++; if steps > sizes.zero + 2u + (sizes.tasks >> 31u) { break; } }"
+    "let limit = 3u + (atomicLoad(&status) >> 31u); var steps = 0u; loop { steps++; if steps >= limit { break; } }"
     f" if steps < 3u {{ atomicMax(&status, {LOOP_CUT}u); }}"
 )
 
