@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, final
 import numpy as np
 from numpy.typing import NDArray
 
-from monotensor.runtime.errors import OptionError, ShapeError, TraceError
+from monotensor.runtime.errors import BackendError, OptionError, ShapeError, TraceError
 from monotensor.tensors.batching import Examples, Run
 from monotensor.tensors.dtypes import DType
 from monotensor.tensors.guards import require
@@ -182,6 +182,8 @@ def on_host(*operands: Any, routine: Routine, dtype: DType, rule: Rule | None) -
 def _definition(backend: Any, *operands: AnyTensor, routine: Routine, dtype: DType, rule: Rule | None) -> Any:
     """In a program it is a node that stays whole. Anywhere else it runs on the host."""
     if not getattr(backend, "records", False):
+        if any(getattr(x.native, "requires_grad", False) for x in operands):
+            raise BackendError(f"PyTorch's autograd cannot follow {routine}; use mt.grad, or detach its inputs")
         run = on_host(*operands, routine=routine, dtype=dtype, rule=rule)
         return backend.from_numpy(run(*[x.backend.to_numpy(x) for x in operands]))
     fit = routine.fit(operands)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce, update_wrapper
 from typing import Any, TypeAlias, final, overload
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from monotensor.backends.ndarray.routines import NumbaRoutine, returned_kind
@@ -117,8 +118,6 @@ def _typed(routine: NumbaRoutine, dtype: DType | None, args: Sequence[Any]) -> t
     backend = backend_for(args)
     given = [x if isinstance(x, SCALARS) else as_tensor(x, backend) for x in args]
     tensors = [x for x in given if is_tensor(x)]
-    if unfit := [x.dtype for x in tensors if x.dtype.kind not in "biuf"]:
-        raise DTypeError(f"the kernel {routine} takes real tensors, not {unfit[0]}; pass .real and .imag")
 
     def common(kinds: str, default: DType) -> DType:
         alike = [x for x in tensors if x.dtype.kind in kinds]
@@ -127,12 +126,16 @@ def _typed(routine: NumbaRoutine, dtype: DType | None, args: Sequence[Any]) -> t
     real = common("f", backend.float_dtype)
 
     def number(value: Any) -> AnyTensor:
-        own = scalar_dtype(value, backend)
+        own = value.dtype if isinstance(value, np.integer) else scalar_dtype(value, backend)
         return filled(backend, (), value, real if own.kind == "f" else own)
 
     operands = [x if is_tensor(x) else number(x) for x in given]
+    if unfit := [x.dtype for x in operands if x.dtype.kind not in "biuf"]:
+        raise DTypeError(f"the kernel {routine} takes real tensors, not {unfit[0]}; pass .real and .imag")
     if dtype is not None:
         return operands, dtype
+    if not routine.returns and all(x.dtype.kind != "f" for x in operands):
+        raise DTypeError(f"no input of the kernel {routine} is a float, so name its result's type: mt.kernel(dtype=)")
     kind = returned_kind(routine, tuple(x.dtype for x in operands)) if routine.returns else "f"
     return operands, real if kind == "f" else bool_ if kind == "b" else common("iu", backend.int_dtype)
 

@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import monotensor as mt
 from monotensor.tensors.plans import PATIENCE
 from tests.gpus import gpu
+from tests.libraries import library
 
 
 @mt.kernel(wgsl="return x * tanh(scale * x);")
@@ -179,6 +180,14 @@ def test_kernels_pickle_and_copy():
     assert pickle.loads(pickle.dumps(copy.deepcopy(mt.kernel(lambda x: x + 1))))(1.0).item() == 2
 
 
+def test_pytorch_loses_no_gradient_in_silence():
+    torch = library("torch")
+    x = mt.ones(2, backend="torch")
+    assert_allclose(gated(x).numpy(), [math.tanh(1)] * 2, rtol=1e-6)
+    with pytest.raises(mt.BackendError, match="autograd cannot follow gated"):
+        gated(x.backend.wrap(torch.ones(2, requires_grad=True)))
+
+
 def test_what_cannot_be_linked_says_so():
     absolute = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_double)(abs)
     for function, cause in ((lambda x: x + np.random.random(), "it calls numba_"), (lambda x: absolute(x), "address")):
@@ -213,6 +222,9 @@ def _overwrite(x, out):
         (lambda: mt.kernel(lambda x: (x, x))(1.0), mt.DTypeError, "must return one real number"),
         (lambda: mt.kernel(lambda x: x.nothing)(1.0), mt.DTypeError, "Numba cannot compile"),
         (lambda: mt.kernel("(n)->(n)")(_overwrite)(mt.ones(2)), mt.DTypeError, "readonly"),
+        (lambda: mt.kernel("(n)->(n)")(lambda x, out: x)(mt.ones(2)), mt.DTypeError, "returns nothing"),
+        (lambda: picked(mt.arange(2), 0), mt.DTypeError, "name its result's type"),
+        (lambda: gated(1j), mt.DTypeError, "takes real tensors"),
         (lambda: decayed(1.0, 1.0), mt.ShapeError, "which x does not fit"),
         (lambda: decayed(mt.ones(2)), mt.DTypeError, "missing a required argument: 'rate'"),
         (lambda: decayed(mt.ones((2, 3)), mt.ones(3)), mt.ShapeError, "cannot broadcast"),

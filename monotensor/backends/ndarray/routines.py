@@ -30,6 +30,12 @@ def _at(_: Any, address: Any, dtype: Any, offset: Any) -> Any:
     return pointer(types.intp, dtype, types.intp), emit
 
 
+def _nothing(_: Any, returned: Any) -> Any:
+    if returned != types.none:
+        raise DTypeError("a kernel with a layout returns nothing; it writes its results, as in out[:] = ...")
+    return types.none(returned), lambda context, *_: context.get_dummy_value()
+
+
 @final
 class NumbaRoutine(Routine):
     """Without a layout the function maps numbers to a number. With one, it fills the arrays after its inputs."""
@@ -88,7 +94,7 @@ def _source(routine: NumbaRoutine, form: Form) -> tuple[str, list[str]]:
             body.append(f"y{at} = carray(at(result, type, start), ({','.join(shape) or 1},))")
     inputs, outputs = ([f"{x}{at}" for at in range(len(each))] for x, each in (("x", form.inputs), ("y", results)))
     call = f"function({', '.join(inputs if routine.returns else inputs + outputs)})"
-    body.append(f"at(result, stored, start)[0] = type.type({call})" if routine.returns else call)
+    body.append(f"at(result, stored, start)[0] = type.type({call})" if routine.returns else f"nothing({call})")
     parameters = ["result", *[f"a{at}" for at in range(len(inputs))], "first", "stop", *sizes.values()]
     parameters += [size for shape in results for size in shape]
     lines = [f"def loop({', '.join(parameters)}):", " for row in range(first, stop):", *[f"  {x}" for x in body]]
@@ -99,6 +105,7 @@ def _source(routine: NumbaRoutine, form: Form) -> tuple[str, list[str]]:
 def _loop(routine: NumbaRoutine, form: Form) -> Any:
     text, parameters = _source(routine, form)
     names: dict[str, Any] = {"function": routine.function, "carray": numba.carray, "at": intrinsic(_at)}
+    names["nothing"] = intrinsic(_nothing)
     for at, dtype in (
         ("", form.result),
         *enumerate(form.inputs),
