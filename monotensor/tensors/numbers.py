@@ -19,6 +19,8 @@ from monotensor.tensors.dtypes import DType
 if TYPE_CHECKING:
     from monotensor.tensors.tensor import AnyTensor
 
+_NUMBERS = frozenset((int, float, *[np.dtype(code).type for code in np.typecodes["AllInteger"] + "fd"]))
+
 
 class _Entry(NamedTuple):
     function: Callable[..., Any]
@@ -66,6 +68,11 @@ class Tape:
         return values
 
 
+def is_number(value: object) -> bool:
+    """Whether a `Number` can stand for it. NumPy's scalars promote as Python's do."""
+    return type(value) in _NUMBERS
+
+
 def _same(value: Any) -> Any:
     return value
 
@@ -81,7 +88,7 @@ def _operators(function: Callable[[Any, Any], Any], *, fixed: bool = False) -> t
     def apply(self: Number, other: Any, *operands: Any) -> Any:
         if isinstance(other, Handle):
             return NotImplemented
-        if not isinstance(other, Number) and type(other) not in (bool, int, float):
+        if not isinstance(other, Number) and not is_number(other) and type(other) is not bool:
             return function(*map(plain, operands))
         if function is operator.pow:  # the one operator whose result has a type that depends on values
             self.tape.note(lambda a, b: type(a**b), *operands, fixed=True)
@@ -116,8 +123,8 @@ class Number:
         return self.tape.inputs[self.place, dtype]
 
     def __getattr__(self, name: str) -> Any:
-        getattr(self.value, name)  # asking for what a number lacks does not depend on its value
-        return getattr(plain(self), name)
+        found = getattr(self.value, name)  # neither what a number lacks nor its type depends on its value
+        return found if name in ("dtype", "ndim", "shape") else getattr(plain(self), name)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return np.array(plain(self), dtype)

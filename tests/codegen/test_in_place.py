@@ -1,5 +1,6 @@
 """`State` is updated in place, in one pass, and neither a reader nor a failed call can tell."""
 
+import random
 import re
 import threading
 
@@ -110,13 +111,50 @@ def test_a_program_changes_state_as_eager_code_does_or_not_at_all(change, backen
             a.value, b.value = before
             for each in (jitted, fast):
                 with pytest.raises(IndexError):
-                    each(x, np.int64(at))
+                    each(x, np.array(at))
         else:
-            for got in (jitted(x, np.int64(at)), fast(x, np.int64(at))):
+            for got in (jitted(x, np.array(at)), fast(x, np.int64(at))):
                 assert got is wanted is None or np.allclose(got, wanted, rtol=1e-5)
         for state, twin, name in ((a, c, "a"), (b, d, "b")):
             assert_allclose(twin.value, state.value, rtol=1e-5, atol=1e-5)
             assert_allclose(fast.get_state()[name], state.value, rtol=1e-5, atol=1e-5)
+
+
+STEPS = [
+    lambda a, b, at: a * b * 0.5,
+    lambda a, b, at: a.T + b,
+    lambda a, b, at: a.T,
+    lambda a, b, at: a @ b / 20,
+    lambda a, b, at: (a.T @ b).T / 20,
+    lambda a, b, at: a - a.mean(1, keepdims=True),
+    lambda a, b, at: a * b.mean(1) + a.mean(0),
+    lambda a, b, at: mt.softmax(a),
+    lambda a, b, at: mt.concat([a[10:] * 2, b[:10] + 1]),
+    lambda a, b, at: a.at[at].set(b[1]),
+    lambda a, b, at: mt.dynamic_update_slice(a, b[:1] * 2, (at, 0)),
+    lambda a, b, at: mt.cond(at > 1, lambda: a + 1, lambda: b.T),
+    lambda a, b, at: mt.scan(lambda c, _: ((c @ b / 20).tanh() + a, None), a, length=2)[0],
+]
+
+
+@pytest.mark.parametrize("seed", [*range(4), *[pytest.param(n, marks=pytest.mark.full) for n in range(4, 40)]])
+def test_random_changes_of_state(seed):
+    def change(states, at):
+        choose, values = random.Random(seed).choice, [state.value for state in states]
+        for _ in range(10):
+            values.append(choose(STEPS)(choose(values[-3:]), choose(values), at))
+        for state in states:
+            state.value = choose(values)
+        return values[-1][at]
+
+    starts = np.random.default_rng(seed).standard_normal((3, 20, 20), np.float32)
+    ours, theirs, fast = list(map(mt.State, starts)), list(map(mt.State, starts)), mt.jit(change)
+    for at in map(mt.tensor, (1, 3)):
+        with pytest.raises(IndexError):
+            fast(ours, at + 20)
+        result, wanted = fast(ours, at), change(theirs, at)
+        for a, b in zip([result, *[x.value for x in ours]], [wanted, *[x.value for x in theirs]], strict=True):
+            assert_allclose(a, b, atol=1e-4 * (1 + float(b.abs().max())))
 
 
 @pytest.mark.parametrize(

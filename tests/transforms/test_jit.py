@@ -177,6 +177,17 @@ def test_numbers_are_run_time_values_that_act_as_in_eager_code(dtype):
     assert compiles(fast) == 1
 
 
+def test_scalars_of_numpy_are_numbers_too():
+    def eager(x, rate, count):
+        return x.sum() * (rate * np.float64(0.5)), x[:count] + count
+
+    fast = mt.jit(eager)
+    for rate in np.linspace(0, 1, 5):
+        for got, wanted in zip(fast(X, rate, np.int32(1)), eager(mt.tensor(X), rate, np.int32(1)), strict=True):
+            assert_array_equal(got, wanted, strict=True)
+    assert compiles(fast) == 1
+
+
 def test_offsets_and_rates_are_run_time_values():
     weight = mt.Param(np.zeros((2, 3), np.float32))
     sgd, cache, data = (

@@ -6,9 +6,9 @@ from typing import Any, final
 import numpy as np
 
 from monotensor.runtime.errors import DTypeError
+from monotensor.tensors.numbers import is_number
 from monotensor.tensors.tensor import Tensor
 
-_ARRAYS = (np.ndarray, np.generic)
 _PLAIN = frozenset((bool, str, type(None)))
 
 
@@ -47,12 +47,12 @@ class Call:
             if kind is Tensor:
                 key += value.backend, value.dtype.num, len(value.shape)
                 self.arrays.append(value)
-            elif kind is float or kind is int:
+            elif is_number(value):
                 key.append(kind)
                 self.numbers.append(value)
             elif kind in _PLAIN:
                 key += kind, value
-            elif isinstance(value, _ARRAYS):
+            elif isinstance(value, np.ndarray):
                 if isinstance(value, np.ma.MaskedArray):
                     raise DTypeError("jit was given a masked array, whose mask would be lost; pass its .filled(...)")
                 key += np.ndarray, value.dtype, value.ndim
@@ -79,7 +79,7 @@ def _hashable(value: object) -> object:
 
 
 def _rebuilt(value: Any, arrays: Iterator[Any], numbers: Iterator[Any]) -> Any:
-    if isinstance(value, (Tensor, *_ARRAYS)):
+    if isinstance(value, Tensor | np.ndarray):
         return next(arrays)
     if isinstance(value, dict):
         copy = value.copy()
@@ -87,4 +87,4 @@ def _rebuilt(value: Any, arrays: Iterator[Any], numbers: Iterator[Any]) -> Any:
         return copy
     if isinstance(value, tuple | list):
         return getattr(value, "_make", type(value))([_rebuilt(item, arrays, numbers) for item in value])
-    return next(numbers) if type(value) in (int, float) else value
+    return next(numbers) if is_number(value) else value

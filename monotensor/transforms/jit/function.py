@@ -15,6 +15,7 @@ from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, TypeV
 from numpy.typing import NDArray
 
 from monotensor.runtime.errors import DTypeError, ShapeError
+from monotensor.runtime.session import Session
 from monotensor.runtime.signature import as_array
 from monotensor.runtime.trees import leaves_like, put_together
 from monotensor.tensors.backend import Backend
@@ -73,6 +74,8 @@ class Jitted(Generic[P, R]):
     def __init__(self, function: Callable[P, R], specs: Sequence[Any]) -> None:
         if not callable(function) or isinstance(function, type):
             raise DTypeError(f"jit needs a function or an instance of a Module, not {function!r}")
+        if isinstance(function, Session):
+            raise DTypeError("this function is already specialised; call it, or give jit the one that it was made from")
         self.__wrapped__, self._specs = function, specs
         functools.update_wrapper(self, function, updated=())
         self._lock = threading.RLock()
