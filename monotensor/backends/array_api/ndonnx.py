@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 from monotensor.backends.array_api.backend import ArrayApi
 from monotensor.backends.array_api.rules import Rule, bare, element_type, through
 from monotensor.backends.array_api.standard import Ints, Table
+from monotensor.backends.array_api.unsigned import on_the_bits
 from monotensor.runtime.errors import BackendError, ShapeError
 from monotensor.tensors.backend import Backend, Spelling, Tailored, Typed
 from monotensor.tensors.dtypes import DType, float32, float64, int64, uint64, unsigned_like
@@ -34,6 +35,7 @@ from monotensor.tensors.tensor import AnyTensor, Tensor
 
 _REDUCTIONS = {"add": "add", "multiply": "mul", "maximum": "max", "minimum": "min"}
 _SHORT_SUM = 1024  # terms, which ONNX Runtime may add one after another in float32
+_ONLY_SIGNED = ("where", "negative", "max", "min", "cumulative", "argsort", "matmul", "scatter")  # in 64 bits
 _LACKS = {
     **dict.fromkeys(["cos", "tan", "sinh", "cosh", "asin", "acos", "atan", "asinh", "acosh", "atanh"], (float64,)),
     **dict.fromkeys(["erf", "gelu"], (float64,)),
@@ -195,8 +197,8 @@ class Ndonnx(ArrayApi):
             return _argsort
         if op is Backend.bitwise_right_shift and dtype.kind == "i":
             return _right_shift
-        if op is Backend.where and dtype == uint64:
-            return partial(through, int64, op)
+        if op.name in _ONLY_SIGNED and dtype == uint64:
+            return partial(on_the_bits, op)
         if op in (Backend.sum, Backend.prod) and dtype.kind in "iu":
             return partial(_exact_total, "add" if op is Backend.sum else "multiply")
         if op is Backend.sum and dtype == float32:

@@ -13,7 +13,7 @@ _LEFT_ALONE = ("astype", "bitcast", "reshape", "permute", "broadcast_to", "three
 _TOP_BIT = -(2**63)
 
 
-def _on_the_bits(op: AnyOp, backend: Backend, *operands: AnyTensor, **attributes: Any) -> AnyTensor:
+def on_the_bits(op: AnyOp, backend: Backend, *operands: AnyTensor, **attributes: Any) -> AnyTensor:
     """Sums, products and moves are the same for both types. So is the order, once the top bit is flipped."""
     ordered = op.name in ORDERINGS or attributes.get("combine") in ("maximum", "minimum")
     count = {"gather": 1, "scatter": 2}.get(op.name, len(operands))  # the rest are indices
@@ -42,7 +42,7 @@ _OWN: dict[str, Rule] = {
     "floor_divide": _floor_divide,
     "remainder": lambda backend, a, b: (a - a // b * b).masked_fill(b == 0, 0),
     # An odd number's powers repeat after 2**62, and an even one's are 0 from there on.
-    "pow": lambda backend, a, b: _on_the_bits(Backend.pow, backend, a, b & 2**63 - 1 | b >> 63 << 62),
+    "pow": lambda backend, a, b: on_the_bits(Backend.pow, backend, a, b & 2**63 - 1 | b >> 63 << 62),
     "abs": lambda backend, x: x,
     "sign": lambda backend, x: (x != 0).astype(uint64),
 }
@@ -56,4 +56,4 @@ def rule_for(op: AnyOp, *operands: Typed) -> Rule | None:
         return partial(through, int64, op)
     if dtype != uint64 or (op.definition and op.name not in ORDERINGS):
         return None
-    return _OWN.get(op.name) or partial(_on_the_bits, op)
+    return _OWN.get(op.name) or partial(on_the_bits, op)

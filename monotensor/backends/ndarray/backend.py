@@ -1,6 +1,5 @@
 """`NdArray`: tensors as NumPy arrays."""
 
-import os
 from collections.abc import Callable, Collection, Sequence
 from contextvars import Context
 from typing import Any, final
@@ -73,10 +72,6 @@ class NdArray(TableBackend):
         features = [feature[1:] for feature in target.features.split(",") if feature.startswith("+")]
         details = {"cpu": target.cpu, "driver": f"NumPy {np.__version__}", "features": features}
         return super().metadata() | details | {"threads": self.threads}
-
-    def available_memory(self) -> int:
-        """The bytes of memory that are free now."""
-        return os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self is get_backend(NdArray):

@@ -6,6 +6,8 @@ import pytest
 import monotensor as mt
 from benchmarks import models
 from monotensor import nn
+from monotensor.testing import all_cases
+from monotensor.testing.comparison import check_result
 from tests.libraries import library
 
 
@@ -92,3 +94,22 @@ def test_the_backend_builds_on_an_argument():
         y.numpy()
     session = library("onnxruntime").InferenceSession(ndx.build({"x": argument}, {"y": y.native}).SerializeToString())
     np.testing.assert_allclose(session.run(None, {"x": normal(3)})[0], mt.softmax(normal(3)), rtol=1e-6)
+
+
+def _sampled_cases():
+    for number, (name, case) in enumerate(list(all_cases().items())[::4]):
+        yield pytest.param(case, id=name, marks=() if number % 8 == 0 else pytest.mark.full)
+
+
+@pytest.mark.parametrize("case", list(_sampled_cases()))
+def test_op_cases_export_with_free_sizes(case):
+    function = case.bind([mt.tensor(array) for array in case.arrays(case.sizes[0])])
+    try:
+        _, run = exported(function, *[mt.Spec(x.shape, x.dtype) for x in case.operands if not x.weight])
+    except mt.BackendError as error:
+        assert error.message.startswith(("ndonnx cannot do", "ndonnx has no"))
+        return
+    for sizes in case.sizes[:5]:
+        arrays = case.arrays(sizes)
+        got = run(*[array for array, x in zip(arrays, case.operands, strict=True) if not x.weight])
+        check_result(0, case, sizes, arrays, tuple(got))
