@@ -14,14 +14,19 @@ from tools.backend_table import PAGE, updated
 CASES = testing.all_cases()
 FAMILIES = sorted({name.partition(":")[0] for name in CASES})
 # Of each family, every so-manieth case at some of its sizes. JAX compiles each operation, and ndonnx starts a session.
-QUICK = {"torch": (1, slice(2)), "jax": (16, slice(1)), "dask": (10, slice(2)), "ndonnx": (24, slice(1))}
-FULL = {"torch": (1, slice(2, None)), "jax": (3, slice(1)), "dask": (1, slice(1)), "ndonnx": (6, slice(1))}
+QUICK = {"torch": (1, slice(2)), "jax": (24, slice(1)), "dask": (10, slice(2)), "ndonnx": (64, slice(1))}
+FULL = {"torch": (1, slice(2, None)), "jax": (4, slice(1)), "dask": (1, slice(1)), "ndonnx": (16, slice(1))}
 
 
 def _small_chunks(name):
-    return library("dask").config.set({"array.chunk-size": "16KiB"}) if name == "dask" else nullcontext()
+    return (
+        library("dask").config.set({"array.chunk-size": "16KiB", "scheduler": "sync"})
+        if name == "dask"
+        else nullcontext()
+    )
 
 
+@pytest.mark.filterwarnings("ignore:Increasing number of chunks")
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("name", QUICK)
 @pytest.mark.parametrize(

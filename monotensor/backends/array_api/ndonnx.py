@@ -1,6 +1,5 @@
 """`Ndonnx`: tensors as the values of an ONNX graph. Those that depend on no input have values, from ONNX Runtime."""
 
-import math
 import operator
 from collections.abc import Callable
 from functools import partial, reduce
@@ -10,14 +9,13 @@ from typing import Any, final
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from monotensor.backends.array_api import onnx_rules
 from monotensor.backends.array_api.backend import ArrayApi
-from monotensor.backends.array_api.rules import Rule, bare, element_type, through
+from monotensor.backends.array_api.rules import Rule
 from monotensor.backends.array_api.standard import Ints, Table
-from monotensor.backends.array_api.unsigned import on_the_bits
 from monotensor.runtime.errors import BackendError, ShapeError
-from monotensor.tensors.backend import Backend, Spelling, Tailored, Typed
-from monotensor.tensors.dtypes import DType, float32, float64, int64, uint64, unsigned_like
-from monotensor.tensors.functions.padding import pad_axis, window
+from monotensor.tensors.backend import Spelling, Tailored, Typed
+from monotensor.tensors.dtypes import DType, float32, int64
 from monotensor.tensors.ops import AnyOp
 from monotensor.tensors.symbolic import (
     Extreme,
@@ -27,40 +25,11 @@ from monotensor.tensors.symbolic import (
     Size,
     Symbolic,
     Variable,
-    at_most,
-    product,
     same,
 )
 from monotensor.tensors.tensor import AnyTensor, Tensor
 
 _REDUCTIONS = {"add": "add", "multiply": "mul", "maximum": "max", "minimum": "min"}
-_SHORT_SUM = 1024  # terms, which ONNX Runtime may add one after another in float32
-_ONLY_SIGNED = ("where", "negative", "max", "min", "cumulative", "argsort", "matmul", "scatter")  # in 64 bits
-_LACKS = {
-    **dict.fromkeys(["cos", "tan", "sinh", "cosh", "asin", "acos", "atan", "asinh", "acosh", "atanh"], (float64,)),
-    **dict.fromkeys(["erf", "gelu"], (float64,)),
-    **dict.fromkeys(["atan2", "hypot", "bitcast", "view_as_complex"], (float32, float64)),
-}
-
-
-def _right_shift(backend: Backend, x: AnyTensor, count: AnyTensor) -> AnyTensor:
-    """`BitShift` takes no sign, so a negative number is inverted before and after."""
-    sign, unsigned = -(x < 0).astype(x.dtype), unsigned_like(x.dtype)
-    return ((x ^ sign).astype(unsigned) >> count.astype(unsigned)).astype(x.dtype) ^ sign
-
-
-def _exact_total(combine: str, backend: Backend, x: AnyTensor, *, axes: Ints) -> AnyTensor:
-    """ONNX Runtime reduces integers in float64, and so rounds them. The last of the running totals is exact."""
-    for axis in axes:
-        x = backend.cumulative(pad_axis(x, axis, 1, 0, int(combine == "multiply")), axis=axis, combine=combine)
-        x = window(x, axis, x.shape[axis] - 1, 1)
-    return x
-
-
-def _argsort(backend: Backend, x: AnyTensor, *, descending: bool) -> AnyTensor:
-    """`TopK` has no place for NaN, so a second stable sort moves it."""
-    order = bare(backend, "argsort", x.masked_fill(x.isnan(), math.inf), descending=descending)
-    return order.gather(-1, bare(backend, "argsort", x.isnan().astype(int64).gather(-1, order), descending=descending))
 
 
 @final
@@ -71,10 +40,10 @@ class Ndonnx(ArrayApi):
     namespace = "ndonnx"
     array_class = "Array"
     needs = ("onnxruntime",)
-    lacks = _LACKS
+    lacks = onnx_rules.LACKS
     limits = (
         "Complex tensors, and `bitcast` to a float type, which `signbit` and `copysign` need",
-        "A running product or extreme along an axis whose size is not fixed",
+        "A running product or extreme, or a product of integers, along an axis whose size is not fixed",
     )
 
     def __init__(self, device: Any = None, float: DTypeLike = "float32") -> None:
@@ -138,9 +107,6 @@ class Ndonnx(ArrayApi):
 
             return cut
 
-        def gather(x: Any, *indices: Any) -> Any:
-            return node("gather", x, indices[0]) if len(indices) == 1 else x[indices]
-
         def scatter(x: Any, values: Any, rows: Any, combine: str) -> Any:
             places = node("expand", rows[:, None], values.dynamic_shape)
             return node("scatter_elements", x, places, values, reduction=_REDUCTIONS[combine])
@@ -177,7 +143,7 @@ class Ndonnx(ArrayApi):
             "reshape": lambda x, shape: xp.reshape(x, vector(shape)),
             "broadcast_to": lambda x, shape: xp.broadcast_to(x, vector(shape)),
             "strided_slice": Tailored(strided_slice),
-            "gather": gather,
+            "gather": partial(node, "gather"),
             "scatter": scatter,
             "cumulative": Tailored(cumulative),
             "erf": lambda x: node("erf", x),
@@ -190,32 +156,7 @@ class Ndonnx(ArrayApi):
         }
 
     def rule(self, op: AnyOp, *operands: Typed, **attributes: Any) -> Rule | None:
-        if not operands:
-            return None
-        x, dtype = operands[0], element_type(op, *operands)
-        if op is Backend.argsort and dtype.kind == "f":
-            return _argsort
-        if op is Backend.bitwise_right_shift and dtype.kind == "i":
-            return _right_shift
-        if op.name in _ONLY_SIGNED and dtype == uint64:
-            return partial(on_the_bits, op)
-        if op in (Backend.sum, Backend.prod) and dtype.kind in "iu":
-            return partial(_exact_total, "add" if op is Backend.sum else "multiply")
-        if op is Backend.sum and dtype == float32:
-            terms = product(x.shape[axis] for axis in attributes["axes"])
-            if not at_most(terms, _SHORT_SUM):
-                return partial(through, float64, op)
-        if (
-            op is Backend.cumulative
-            and attributes["combine"] != "add"
-            and isinstance(x.shape[attributes["axis"]], Symbolic)
-        ):
-            raise BackendError(
-                "ndonnx cannot do a running product or extreme along an axis of run-time size; fix the size"
-            )
-        if op is Backend.bitcast and attributes["dtype"].kind == "f":
-            raise BackendError("ndonnx cannot do bitcast to a float type; use backend='ndarray'")
-        return super().rule(op, *operands, **attributes)
+        return onnx_rules.rule_for(op, *operands, **attributes) or super().rule(op, *operands, **attributes)
 
     def apply(self, op: AnyOp, *operands: AnyTensor, **attributes: Any) -> AnyTensor:
         """ONNX infers fewer sizes than our own rules do."""

@@ -109,9 +109,9 @@ def scatter(backend: Backend, x: AnyTensor, values: AnyTensor, *indices: AnyTens
     values, rows = values.broadcast_to(rows.shape + rest).reshape(count, product(rest)), rows.reshape(count)
     if combine != "set":
         return bare(backend, "scatter", matrix, values, rows, combine=combine).reshape(x.shape)
-    none = backend.full(shape=(product(leading), 1), value=-1, dtype=int64)
-    last = bare(backend, "scatter", none, backend.iota(size=count)[:, None], rows, combine="maximum")
-    return backend.where(last < 0, matrix, backend.gather(values, last[:, 0])).reshape(x.shape)
+    kept = backend.iota(size=product(leading)) - product(leading)  # from the end, where the old rows will be
+    last = bare(backend, "scatter", kept[:, None], backend.iota(size=count)[:, None], rows, combine="maximum")
+    return backend.gather(backend.concat(values, matrix, axis=0), last[:, 0]).reshape(x.shape)
 
 
 RULES: dict[str, Rule] = {
