@@ -109,6 +109,9 @@ def test_jax_transforms_our_code_and_keeps_its_settings():
         np.testing.assert_allclose(theirs(np.resize(x, 4 + count), i)[1][:5], mt.grad(loss)(mt.tensor(x), i), atol=1e-6)
     with pytest.raises(Exception, match="index 9 is out of range"):
         jax.block_until_ready(theirs(x, np.array([9], np.int32)))
+    np.testing.assert_allclose(
+        jax.vmap(lambda row: mt.asarray(row).softmax().native)(normal(2, 3)), mt.softmax(normal(2, 3)), 1e-6
+    )
     assert jax.numpy.arange(2).dtype == np.int32
 
 

@@ -42,7 +42,8 @@ class Ndonnx(ArrayApi):
     needs = ("onnxruntime",)
     lacks = onnx_rules.LACKS
     limits = (
-        "Complex tensors, and `bitcast` to a float type, which `signbit` and `copysign` need",
+        "Complex tensors, except in `export_onnx`",
+        "`bitcast` to a float type, which `signbit` and `copysign` need",
         "A running product or extreme, or a product of integers, along an axis whose size is not fixed",
     )
 
@@ -152,7 +153,7 @@ class Ndonnx(ArrayApi):
             "conv": whole(lambda *_, **attributes: lambda x, weight: conv(x, weight, **attributes)),
             "layer_norm": whole(layer_norm),
             **{name: whole(named(name)) for name in ("relu", "softmax")},
-            **dict.fromkeys(("argmax", "argmin", "sort", "any", "all"), Tailored(lambda *_, **__: None)),
+            **dict.fromkeys(("argmax", "argmin", "sort", "fourier", "any", "all"), Tailored(lambda *_, **__: None)),
         }
 
     def rule(self, op: AnyOp, *operands: Typed, **attributes: Any) -> Rule | None:

@@ -40,6 +40,17 @@ def _slicer(xp: Any, x: Typed, starts: Ints, steps: Ints, shape: Ints) -> Spelli
     return (lambda x: xp.flip(x[key], axis=flipped)) if flipped else lambda x: x[key]
 
 
+def _fourier(xp: Any, *parts: Typed, n: int, sign: int, keep: int, mirrored: bool) -> Spelling | None:
+    def transform(real: Any, imag: Any = None) -> Any:
+        x = real if imag is None else real + 1j * imag
+        if mirrored:
+            return xp.fft.irfft(x, n=n, norm="forward")[..., :keep]
+        x = xp.fft.ifft(x, n=n, norm="forward") if sign > 0 else xp.fft.fft(x, n=n)
+        return xp.concat([xp.real(x)[..., :keep], xp.imag(x)[..., :keep]], axis=-1)
+
+    return None if 0 in parts[0].shape else transform
+
+
 def standard_table(xp: Any, device: Any) -> Table:
     def typed(dtype: DType) -> Any:
         return getattr(xp, dtype.name)
@@ -69,6 +80,7 @@ def standard_table(xp: Any, device: Any) -> Table:
         "view_as_real": lambda z: xp.stack([xp.real(z), xp.imag(z)], axis=-1),
         "gather": _gather,
         "cumulative": Tailored(cumulative),
+        "fourier": Tailored(partial(_fourier, xp)),
         "sort": lambda x: xp.sort(x, axis=-1),
         "argsort": lambda x, descending: xp.argsort(x, axis=-1, descending=descending, stable=True),
         **{name: total(name) for name in ("sum", "prod")},

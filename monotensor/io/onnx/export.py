@@ -7,6 +7,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 from monotensor.backends.array_api.ndonnx import Ndonnx
+from monotensor.codegen.pairs import in_pairs
 from monotensor.io.onnx.emitting import emit
 from monotensor.runtime.errors import TraceError
 from monotensor.runtime.files import write_atomically
@@ -36,12 +37,13 @@ def export_onnx(
     """A function or a module as an ONNX model, which is also saved if there is a `path`. Specs are as for `specialize`.
 
     `State` that is only read becomes weights. `State` that is written becomes an input `state.NAME`, and an output
-    `next.NAME`.
+    `next.NAME`. A complex input or output is real, with its two parts along a last axis.
     """
     if TRANSFORM.get() is not None:
         raise TraceError("export_onnx was called inside a function that is being traced; call it outside")
     backend = Ndonnx()
     ((entry, graph),) = trace({"run": (fn, *specs)}, get_backend("ndarray"), training).source
+    graph = in_pairs(graph)
     results: list[tuple[str, Any]] = []
     take_apart(put_together(entry.returns, iter(range(entry.outputs))), "result", results)
     inputs = dict(zip([*entry.inputs, *[f"state.{name}" for name in entry.reads]], graph.inputs, strict=True))

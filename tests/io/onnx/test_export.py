@@ -79,11 +79,17 @@ def test_written_state_goes_in_and_out():
     assert np.array(run(*np.ones((2, 2), "float32"))).tolist() == [[4, 4], [2, 2]]
 
 
+def test_complex_values_are_pairs():
+    _, run = exported(lambda z: mt.fft.fft(z * z), mt.Spec(("n", 6), "complex64"))
+    z = normal(2, 6, 2).view(np.complex64)[..., 0]
+    np.testing.assert_allclose(run(normal(2, 6, 2))[0].view(np.complex64)[..., 0], np.fft.fft(z * z), atol=1e-5)
+
+
 def test_what_onnx_lacks_is_refused_and_writes_nothing(tmp_path):
     library("ndonnx")
-    for function in (lambda x: mt.atan2(x, x), lambda x: x.cummax(0), mt.fft.fft):
+    for function in (lambda x: mt.atan2(x, x), lambda x: x.cummax(0)):
         with pytest.raises(mt.BackendError, match="ndonnx"):
-            mt.export_onnx(function, mt.Spec(("n" if function is not mt.fft.fft else 4,)), path=tmp_path / "f.onnx")
+            mt.export_onnx(function, mt.Spec(("n",)), path=tmp_path / "f.onnx")
     assert not list(tmp_path.iterdir())
 
 
