@@ -45,6 +45,14 @@ def test_a_repeated_call_gives_the_same_through_its_plan(name):
         assert (x.at[i].set(x) // (x - 9)).compute().tolist() == [-5, 0, 0]
 
 
+def test_extremes_of_large_arrays_keep_nan(name):
+    x = normal(500, 70)
+    x[::3, 5] = np.nan
+    for axis in (0, 1, None):
+        np.testing.assert_array_equal(mt.tensor(x, backend=name).max(axis).compute(), x.max(axis))
+        np.testing.assert_array_equal(mt.tensor(x, backend=name).min(axis).compute(), x.min(axis))
+
+
 def test_moving_pickling_and_wrapping(name):
     x = mt.tensor([2**40, 1]).to(name)
     assert x.to(name) is x and mt.asarray(x.native).backend is x.backend

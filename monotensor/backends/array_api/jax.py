@@ -65,6 +65,11 @@ class Jax(ArrayApi):
             root = lax.exp(0.5 * x)  # so that nothing overflows before the result does
             return 0.5 * root * root
 
+        def extreme(reduce: Spelling, x: Any, axes: Ints) -> Any:
+            """On larger arrays, XLA's reduction can pass over a NaN."""
+            found = reduce(x, axes, keepdims=True)
+            return xp.where(xp.isnan(x).any(axes, keepdims=True), np.nan, found) if x.dtype.kind == "f" else found
+
         def in_float64(better: Spelling, plain: Spelling) -> Tailored:
             return Tailored(lambda x: better if x.dtype == np.float64 else plain)
 
@@ -81,6 +86,8 @@ class Jax(ArrayApi):
             "scatter": lambda x, values, rows, combine: getattr(x.at[rows], _UPDATES[combine])(values),
             "pad": lambda x, widths, value: xp.pad(x, widths, constant_values=np.array(value, x.dtype)),
             "conv": conv,
+            "max": partial(extreme, xp.max),
+            "min": partial(extreme, xp.min),
             "erf": lax.erf,
             "relu": jax.nn.relu,
             "stop_gradient": lax.stop_gradient,
