@@ -8,10 +8,10 @@ demo: .venv/.core
 	$(BIN)/python examples/demo.py
 
 test: .venv/.dev
-	$(BIN)/pytest -q -n auto --maxprocesses 4 -rfEs -m "not full"
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -rfEs -m "not full"
 
 test-full: .venv/.dev .venv/.bench
-	$(BIN)/pytest -q -n auto --maxprocesses 4
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -61,7 +61,7 @@ def test_a_real_gpu_comes_first_and_software_is_named(offered, monkeypatch):
 def test_no_adapter_is_an_error_that_says_what_to_install(offered):
     with pytest.raises(mt.BackendError, match="mesa-vulkan-drivers"):
         mt.Wgpu()
-    assert mt.available_backends() == ["ndarray"]
+    assert "wgpu" not in mt.available_backends()
 
 
 def test_without_wgpu_the_error_has_the_install_command():

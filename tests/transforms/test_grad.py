@@ -423,7 +423,7 @@ def test_debug_nans_finds_none_in_a_row_that_is_all_padding():
         (mt.DTypeError, "has_aux=True", lambda: mt.grad(lambda x: (x, x))(1.0)),
         (mt.DTypeError, "has_aux=True", lambda: mt.grad(lambda x: None)(1.0)),
         (mt.DTypeError, r"pair \(value, aux\)", lambda: mt.grad(mt.sin, has_aux=True)(1.0)),
-        (mt.DTypeError, "returns a float, not int64", lambda: mt.grad(mt.argmax)(X)),
+        (mt.DTypeError, "returns a real float, not int64", lambda: mt.grad(mt.argmax)(X)),
         (mt.DTypeError, "2.0 for 2", lambda: mt.grad(mt.sin)(2)),
         (mt.DTypeError, "is int64", lambda: mt.grad(mt.sin, nn.BatchNorm1d(2).states())(2.0)),
         (mt.DTypeError, "dict of State", lambda: mt.grad(mt.sin, {"w": mt.tensor(X)})),

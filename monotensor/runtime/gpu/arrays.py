@@ -1,7 +1,8 @@
 """Arrays on a device, and the checks that they are still waiting for."""
 
 import math
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable
 from typing import Any, Self, final
 
 import numpy as np
@@ -37,8 +38,8 @@ class Memory:
     def __init__(self, device: Device, size: int, purpose: str, usage: str = STORAGE) -> None:
         self.device, self.buffer = device, device.take(size, purpose, usage)
 
-    def __del__(self) -> None:
-        if hasattr(self, "buffer"):
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_exiting() and hasattr(self, "buffer"):  # at exit, the globals of this package may be gone
             self.device.pool.give(self.buffer)
 
     def write(self, array: NDArray[Any]) -> Self:
