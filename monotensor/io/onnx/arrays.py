@@ -44,7 +44,12 @@ def read_array(tensor: TensorProto | SparseTensorProto, model: Path | None) -> N
     if isinstance(tensor, SparseTensorProto):
         return _dense(tensor, model)
     if tensor.data_location == TensorProto.EXTERNAL:
-        data = _external_data(tensor, model)
+        try:
+            data = _external_data(tensor, model)
+        except FormatError:
+            raise
+        except (OSError, RuntimeError, ValueError) as error:  # a loop of links is a RuntimeError
+            raise FormatError(f"the external data of {tensor.name!r} cannot be read: {error}") from None
         tensor = TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
     try:
         if min(tensor.dims, default=0) < 0:

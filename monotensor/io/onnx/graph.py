@@ -86,7 +86,7 @@ class Graph:
                 if isinstance(error, UnknownValueError):
                     error.sources = self._origins(node, error.sources, scope)
                 raise
-            except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+            except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
                 raise FormatError(f"{node.label} has inputs or attributes that do not fit it: {error}") from error
             if any(node.outputs[len(results) :]):
                 raise FormatError(f"{node.label} has {len(node.outputs)} outputs, but gives only {len(results)}")

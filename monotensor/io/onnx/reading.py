@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from os import PathLike
@@ -138,6 +138,10 @@ class _Reader:
                 self.check_declared(x.type, f"the {side} {x.name!r}")
         outputs = tuple(x.name for x in proto.output)
         protos = _needed(proto.node, outputs)
+        if not context.depth:
+            given = Counter([*[x.name for x in inputs], *[name for node in protos for name in node.output if name]])
+            if twice := [x.name for x in inputs if given[x.name] > 1]:
+                raise FormatError(f"the input {twice[0]!r} has the name of another input, or of a node's output")
         used = {*outputs, *[name for node in protos for name in _reads(node)]}
         constants = {name: self.constant(tensor, name) for name, tensor in stored.items() if name in used}
         return Graph(tuple(x.name for x in inputs), outputs, dict(constants), self.nodes(protos, context))
@@ -179,7 +183,10 @@ class _Reader:
         attributes = {each.name: self.attribute(each, outputs[0], inner) for each in given}
         schema = _schema(proto, given, opset, label) if not domain else None
         found = find(domain, proto.op_type, opset)
-        lacking = [] if found is None else [f"{title} with {x}" for x in found.lacks(inputs, attributes, outputs)]
+        try:
+            lacking = [] if found is None else [f"{title} with {x}" for x in found.lacks(inputs, attributes, outputs)]
+        except (AttributeError, LookupError, TypeError) as error:  # only the default domain has schemas to check
+            raise FormatError(f"{label} has inputs or attributes that do not fit it: {error}") from None
         if schema is not None:
             lacking += [f"{title} with the attribute {name}" for name in attributes if name not in schema.attributes]
         lacking += [f"{title} of {self.narrow[x]}" for x in inputs if x in self.narrow and title not in _WIDENING]
@@ -191,8 +198,9 @@ class _Reader:
             lacking = [f"the operator {title}"]
         for what in lacking:
             self.unsupported[what][where] = None
-        for name in set(_TYPE_ATTRIBUTES).intersection(attributes):
-            self.check_type(attributes[name], where)
+        for name in _TYPE_ATTRIBUTES:
+            if isinstance(code := attributes.get(name), int):
+                self.check_type(code, where)
         self.bit_casts += [where] * (title == "BitCast")
         meaning: Meaning = found or _Definition(_with_attributes(proto, given), opset)
         return Node(label, meaning, inputs, outputs, attributes if found else {})

@@ -72,8 +72,12 @@ def test_external_data_stays_inside_the_folder(saved, tmp_path):
     ("data", {"length": "9999"}, "may be truncated"),
     ("data", {"offset": "8"}, "is damaged"),
     ("data", {"offset": "-4"}, "not a whole number"),
+    ("data", {"offset": "9" * 5000}, "cannot be read"),
+    ("loop", {}, "cannot be read|is missing"),
+    pytest.param("long" * 100, {}, "cannot be read|is missing", id="long"),
 ])  # fmt: skip
-def test_bad_external_data_is_explained(saved, location, entries, message):
+def test_bad_external_data_is_explained(saved, tmp_path, location, entries, message):
+    (tmp_path / "model" / "loop").symlink_to("loop")
     with pytest.raises(mt.FormatError, match=message):
         mt.load_onnx(saved(location, **entries))
 
@@ -117,10 +121,14 @@ def test_a_damaged_byte_gives_only_our_errors(tmp_path):
     ("y = Concat(x, x)", "needs the attribute axis"),
     ("y = Elu <alpha = 1> (x)", "needs the attribute alpha, of type float"),
     ("y = Attention(x, x, x)", "does not exist in opset 20"),
+    ("x = Constant <value_int = 1> () y = Neg(x)", "the input 'x' has the name of"),
+    ("y = com.microsoft.FusedConv <activation = 1> (x, x)", "attributes that do not fit"),
+    ("y = local.Odd <dtype = [1, 2]> (x)", "the operator local.Odd"),
+    ("s = SequenceConstruct(x) y = Shape(s)", "the Shape that gives 'y'"),
 ])  # fmt: skip
 def test_a_malformed_graph_is_a_format_error(body, message):
     with pytest.raises(mt.FormatError, match=message):
-        mt.load_onnx(model(f"(float[2] x) => (y) {{ {body} }}"))
+        mt.load_onnx(model(f"(float[2] x) => (y) {{ {body} }}"))([1, 2])
 
 
 def test_nodes_may_come_in_any_order_and_unused_ones_do_not_matter():

@@ -170,6 +170,25 @@ def test_a_loop_stops_on_its_condition_or_its_count():
     assert_agrees(model(text, yes=True, limit=np.float32(100)), *calls)
 
 
+def doubling(count, condition):
+    return model(f"""(float x) => (y) {{
+        y = Loop({count}, "", x) <body = step (int64 i, bool go, float v) => (bool again, float new) {{
+            new = Add(v, v)
+            again = {condition}
+        }}>
+    }}""", most=i64(10), limit=np.float32(100))  # fmt: skip
+
+
+@pytest.mark.parametrize("count", ["most", '""'])
+def test_a_loop_without_a_first_condition_still_stops_on_that_of_its_body(count):
+    assert_agrees(doubling(count, "Less(new, limit)"), [np.float32(20)], [np.float32(0.001)])
+
+
+def test_a_loop_that_never_ends_is_refused():
+    with pytest.raises(mt.FormatError, match="would never end"):
+        mt.specialize(mt.load_onnx(doubling('""', "Identity(go)")))
+
+
 def test_a_loop_whose_shapes_grow_is_unrolled():
     text = """(float[n] x) => (y) {
         y = Loop(two, , x) <body = step (int64 i, bool go, float[?] v) => (bool again, float[?] new) {

@@ -9,7 +9,7 @@ import monotensor as mt
 from monotensor.io.onnx.graph import Body
 from monotensor.io.onnx.registry import Raw, operator
 from monotensor.io.onnx.values import Known, UnknownValueError, Value, as_result, as_tensor, elements, numbers
-from monotensor.runtime.errors import DTypeError, ShapeError
+from monotensor.runtime.errors import DTypeError, FormatError, ShapeError
 from monotensor.tensors.symbolic import KNOWLEDGE, Size, maximum, resolve, same, variables
 from monotensor.tensors.tensor import AnyTensor
 
@@ -40,6 +40,8 @@ class _MayStopError(Exception):
 
 @operator("Loop", outputs=None)
 def loop(limit: Raw = None, going: Raw = None, *initial: Raw, body: Body) -> tuple[Value, ...]:
+    """The body's condition counts even where the first is left out. ONNX Script writes `break` that way."""
+    going = _TRUE if going is None else going
     trips = None if limit is None else elements(limit)
     count = None if trips is None else maximum(trips.item(), 0)
     if KNOWLEDGE.get() is None:
@@ -49,9 +51,9 @@ def loop(limit: Raw = None, going: Raw = None, *initial: Raw, body: Body) -> tup
         return _unrolled(body, count, going, initial)
     try:
         try:
-            if count is None or (going is not None and not _truth(going)):
+            if count is None or not _truth(going):
                 raise _MayStopError
-            return _counted(body, count, going is not None, initial)
+            return _counted(body, count, True, initial)
         except _MayStopError:
             return _open_ended(body, limit, going, initial)
     except (UnknownValueError, ShapeError):
@@ -62,12 +64,12 @@ def loop(limit: Raw = None, going: Raw = None, *initial: Raw, body: Body) -> tup
 
 def _unrolled(body: Body, count: Any, going: Value, initial: Sequence[Value]) -> tuple[Value, ...]:
     carried, rows = list(initial), list[list[Value]]()
-    while (count is None or len(rows) < count) and (truth := True if going is None else _truth(going)) is not False:
+    while (count is None or len(rows) < count) and (truth := _truth(going)) is not False:
         if truth is None:
             sources = range(2, 2 + len(initial)) if rows else [1]
             raise UnknownValueError("its shapes depend on the step at which it stops", sources)
-        again, *results = body([Known.of(np.int64(len(rows))), _TRUE, *carried])
-        going, carried = None if going is None else again, results[: len(initial)]
+        going, *results = body([Known.of(np.int64(len(rows))), _TRUE, *carried])
+        carried = results[: len(initial)]
         rows.append(results[len(initial) :])
     if rows:
         return *carried, *[mt.stack(list(map(as_tensor, column))) for column in zip(*rows, strict=True)]
@@ -107,9 +109,11 @@ def _open_ended(body: Body, limit: Value, going: Value, initial: Sequence[Value]
 
     def step(state: list[Any]) -> list[Any]:
         again, *results = body([state[0], _TRUE, *state[2:]])
-        return [state[0] + 1, state[1] if going is None else as_tensor(again).reshape(()), *_next(state[2:], results)]
+        if limit is None and isinstance(again, Known) and _truth(again):
+            raise FormatError("it would never end, as it has no count and its condition is always true")
+        return [state[0] + 1, as_tensor(again).reshape(()), *_next(state[2:], results)]
 
-    first = as_tensor(_TRUE if going is None else going).reshape(())
+    first = as_tensor(going).reshape(())
     return tuple(mt.while_loop(test, step, [mt.tensor(0), first, *as_result(list(initial))])[2:])
 
 
