@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from monotensor.artifacts.linker import write_weights
+from monotensor.artifacts.names import check_entry_name
 from monotensor.artifacts.python_files import python_files, write_files
 from monotensor.artifacts.samples import sample_call
 from monotensor.backends.wgpu import Wgpu
@@ -42,6 +43,8 @@ def build_gpu_package(
     source: Source, scratch: Path, name: str, backend: Wgpu, stage: Callable[[str], object] = lambda _: None
 ) -> Path:
     """Build the package under an empty folder, from a source that has been through the GPU's passes."""
+    for entry in source.entries:
+        check_entry_name(entry.name)
     if any(entry.name == "adapter" for entry in source.entries):
         raise FormatError("a GPU package has an `adapter` of its own; give that entry point another name")
     stage("Tuning and writing shaders" if backend.tunes else "Writing shaders")

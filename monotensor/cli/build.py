@@ -20,9 +20,10 @@ from monotensor.cli.native import build_native
 from monotensor.cli.onnx import load_model
 from monotensor.cli.report import Report, UsageError
 from monotensor.cli.request import Request, parse_bytes
-from monotensor.cli.stamps import fingerprint, is_current, stamp
+from monotensor.cli.stamps import fingerprint, has_kernels, is_current, stamp
 from monotensor.codegen.source import Source
 from monotensor.io import load
+from monotensor.runtime.errors import FormatError
 from monotensor.tensors import random
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.module import Module
@@ -46,7 +47,6 @@ def jobs_for(request: Request) -> list[Job]:
     """Whatever can be refused without the model is refused here, as loading and compiling take a while."""
     jobs = list(_jobs(request))
     for job in jobs:
-        check_name(job.package.name)
         if job.deployment is not None:
             _ = job.deployment.variants
             require_linker()
@@ -70,6 +70,10 @@ def _jobs(request: Request) -> Iterator[Job]:
         raise UsageError("--tune is for the backend wgpu")
     for backend in backends.values():
         name = request.package_name + f"_{backend.name}" * (len(backends) > 1)
+        try:
+            check_name(name)  # before it is part of a path, where "" or "a/b" would name another folder
+        except FormatError as error:
+            raise UsageError(error.message + ". Give it one with --name" * (request.name is None)) from None
         if backend.name != "ndarray":
             yield Job(Wgpu(tune=True) if request.tune else backend, None, request.output / name)
             continue
@@ -84,7 +88,7 @@ def run_stages(request: Request, jobs: list[Job], report: Report, *, only_change
             source = _traced(request, backend, report)
             for job in its_jobs:
                 origin = fingerprint(source, job.package.name, backend.name + " tuned" * request.tune, job.deployment)
-                if only_changed and is_current(job.package, origin):
+                if only_changed and not has_kernels(source) and is_current(job.package, origin):
                     report.say(f"{job.package} is up to date")
                 else:
                     _write(job, source, origin, report)

@@ -22,11 +22,18 @@ def load_model(request: Request) -> Module:
 
     def with_dtype(option: str) -> str:
         name, _, shape = option.rpartition(":")
+        if name and ":" not in name and name not in file.inputs:
+            raise UsageError(f"the model has no input called {name}; it takes ({', '.join(file.inputs)})")
         declared = file.inputs.get(name)
         return option if declared is None or declared.dtype is None else f"{name}:{declared.dtype}:{shape}"
 
     model = OnnxModel(file, sizes, parse_inputs(list(map(with_dtype, request.inputs))), const)
     for name, spec in model.input_specs.items():
+        if spec is None and file.inputs[name].dtype is None:
+            raise UsageError(
+                f"the file does not give {name} as a tensor of a known type. If it is one, describe it, as in "
+                f"--input {name}:float32:batch,784; if it is a sequence, call the model from a Python function"
+            )
         if spec is None:
             raise UsageError(f"the file does not give the shape of {name}; describe it, as in --input {name}:batch,784")
     return model

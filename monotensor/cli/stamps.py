@@ -42,6 +42,11 @@ def fingerprint(source: Source, name: str, backend: str, deployment: Deployment 
     return digest.hexdigest()
 
 
+def has_kernels(source: Source) -> bool:
+    """The graph holds only the name of an `mt.kernel`, so the fingerprint misses a change to its code."""
+    return any("routine" in node.attributes for graph in with_bodies(source.graph) for node in graph.nodes)
+
+
 def _lines(package: Path, origin: str, files: list[str]) -> list[str]:
     lines = [origin]
     for file in files:

@@ -97,6 +97,18 @@ def test_a_bare_command_builds_what_has_changed(command, tmp_path, monkeypatch):
     assert rebuilt("specialize --force") == ["net", "twice"]
 
 
+def test_a_change_to_a_kernel_is_built(command, tmp_path):
+    (tmp_path / "pyproject.toml").write_text(
+        '[tool.monotensor.specialize.k]\nmodel = "model.py:f"\ninputs = "x:float32:1"\ntargets = "x86_64-sse"'
+    )
+    for factor in (2, 3):
+        (tmp_path / "model.py").write_text(
+            f"import monotensor as mt\nscale = mt.kernel(lambda x: x * {factor})\nf = lambda x: scale(x)"
+        )
+        assert "Wrote" in command("specialize")
+    assert imported(tmp_path / "build/k").run([1]).tolist() == [3]
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [

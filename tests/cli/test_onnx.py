@@ -54,7 +54,20 @@ def test_a_constant_may_come_from_a_file_and_a_name_may_hold_a_colon(command):
     ("--const other=1", "no input called other"),
     ("--dim depth=1", "no input has a size called depth"),
     ("--input z:int64:1,2", "z is float32 in the file"),
+    ("--input other:1,2", "no input called other"),
+    ("--name= -o build/out", "cannot be called ''"),
+    ("--name a/b", "cannot be called 'a/b'"),
 ])  # fmt: skip
 def test_a_mistake_gives_one_message_and_writes_nothing(command, tmp_path, options, message):
     assert message in command(*options.split(), status=1)
     assert not (tmp_path / "build").exists()
+
+
+@pytest.mark.parametrize(("file", "message"), [
+    ("模型.onnx", "Give it one with --name"),
+    ("lists.onnx", "if it is a sequence"),
+])  # fmt: skip
+def test_a_file_that_needs_more_says_what(tmp_path, file, message):
+    onnx.save(model("(seq(float[2]) x) => (y) { y = ConcatFromSequence <axis = 0> (x) }"), tmp_path / file)
+    result = CliRunner().invoke(cli.app, ["specialize", str(tmp_path / file), "-o", str(tmp_path / "out")])
+    assert result.exit_code == 1 and message in result.output

@@ -79,6 +79,11 @@ def test_a_package_runs_with_only_what_webgpu_guarantees(saved):
         fast.save(package.parent, "other", "wasm32")
 
 
+def test_an_entry_point_that_python_cannot_name_is_refused(tmp_path):
+    with pytest.raises(mt.FormatError, match="cannot be called 'class'"):
+        mt.specialize({"class": (lambda x: x, mt.Spec((2,)))}, backend=gpu()).save(tmp_path)
+
+
 @pytest.mark.parametrize("file", ["manifest.json", "code.json", "weights.bin"])
 def test_a_damaged_package_is_refused(saved, file, monkeypatch):
     monkeypatch.setattr(Device, "__init__", None)
