@@ -2,8 +2,8 @@
 
 from typing import Any, TypeAlias
 
-from monotensor.tensors.dtypes import DType
-from monotensor.tensors.functions import creation, grids
+from monotensor.tensors.dtypes import DType, part_dtype
+from monotensor.tensors.functions import complexes, creation, grids
 from monotensor.tensors.functions.operands import ShapeLike, is_tensor
 from monotensor.tensors.selection import BackendLike
 from monotensor.tensors.tensor import AnyTensor
@@ -52,4 +52,9 @@ def eye(
 def linspace(
     start: Any, stop: Any, /, num: int, *, dtype: DType | None = None, device: Device = None, endpoint: bool = True
 ) -> AnyTensor:
+    if isinstance(start, complex) or isinstance(stop, complex):
+        part = None if dtype is None else part_dtype(dtype)
+        ends = (start.real, stop.real), (start.imag, stop.imag)
+        parts = [grids.linspace(first, last, num, endpoint, part, device) for first, last in ends]
+        return creation.tensor(complexes.complex(*parts), dtype)
     return grids.linspace(start, stop, num, endpoint, dtype, device)

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from monotensor.optim.checks import check_range
 from monotensor.runtime.errors import DTypeError
+from monotensor.tensors.functions.complexes import squared_size
 from monotensor.tensors.functions.operands import as_tensor, is_tensor
 from monotensor.tensors.tensor import AnyTensor
 
@@ -23,7 +24,7 @@ def as_gradients(what: str, grads: Mapping[Key, AnyTensor]) -> dict[Key, AnyTens
 
 def global_norm(grads: Mapping[Key, AnyTensor]) -> AnyTensor:
     """The Euclidean norm of all the gradients as one vector."""
-    total: AnyTensor = reduce(add, [grad.square().sum() for grad in as_gradients("global_norm", grads).values()])
+    total: AnyTensor = reduce(add, [squared_size(grad).sum() for grad in as_gradients("global_norm", grads).values()])
     return total.sqrt()
 
 

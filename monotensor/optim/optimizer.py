@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self, TypeAlias, TypedDict, final
 
 import numpy as np
@@ -133,7 +134,7 @@ class Optimizer(Rated, ABC):
         if not live:
             raise OptionError("every parameter that has a gradient is frozen, so there is nothing to update")
         if self.accumulate == 1:
-            self._apply(live)
+            self._apply(live, {})
             return
         totals: dict[str, State] = vars(self)["accumulated"]
         for name, grad in live.items():
@@ -141,13 +142,16 @@ class Optimizer(Rated, ABC):
         self.pending.value = (self.pending.value + 1) % self.accumulate
 
         def flush() -> None:
-            self._apply({name: totals[name].value / self.accumulate for name in live})
+            absent = [name for name in totals if name not in live and not self.params[name].frozen]
+            earlier = {name: (totals[name].value != 0).any() for name in absent}
+            self._apply({name: totals[name].value / self.accumulate for name in (*live, *absent)}, earlier)
             for total in totals.values():
                 total.value = zeros_like(total.value)
 
         cond(self.pending.value == 0, flush, lambda: None)
 
-    def _apply(self, grads: Gradients) -> None:
+    def _apply(self, grads: Gradients, only_if: Mapping[str, AnyTensor]) -> None:
+        """One update. A parameter in `only_if` takes part where its condition holds."""
         if self.clip_value is not None:
             grads = clip_by_value(grads, self.clip_value)
         if self.clip_norm is not None:
@@ -155,6 +159,8 @@ class Optimizer(Rated, ABC):
         places = {name: place for place, name in enumerate(sorted(self.params))}
         moving = 1 if len(grads) == len(places) else np.array([name in grads for name in places], np.int64)
         counts = self.counts.value + moving
+        for name, takes_part in only_if.items():
+            counts = counts.at[places[name]].add(takes_part.astype(counts.dtype) - 1)
         alike: dict[object, list[str]] = {}
         for name, grad in grads.items():
             alike.setdefault((grad.dtype, *[name in group.names for group in self.groups]), []).append(name)
@@ -163,10 +169,17 @@ class Optimizer(Rated, ABC):
             rate = rule.current_lr.astype(dtype)
             factors = rule.factors(rate, counts.astype(dtype))
             for name in names:
-                param, grad = self.params[name], -grads[name] if rule.maximize else grads[name]
-                param.value = rule.updated(Update(name, param.value, grad, rate, [x[places[name]] for x in factors]))
+                move = partial(rule._move, name, grads[name], rate, [x[places[name]] for x in factors])
+                if name in only_if:
+                    cond(only_if[name], move, lambda: None)
+                else:
+                    move()
         self.counts.value = counts
         self.steps.value += 1
+
+    def _move(self, name: str, grad: AnyTensor, rate: AnyTensor, factors: Sequence[AnyTensor]) -> None:
+        param = self.params[name]
+        param.value = self.updated(Update(name, param.value, -grad if self.maximize else grad, rate, factors))
 
     def _checked(self, name: str, grad: AnyTensor) -> AnyTensor:
         if name not in self.params:

@@ -74,6 +74,10 @@ class Backend(FloatTensorOps, IntTensorOps, BoolTensorOps, ModuleOps):
         """The tensor for an array of the library that this backend stands for. None for anything else."""
         return None
 
+    def duplicate(self, x: AnyTensor) -> AnyTensor:
+        """What `copy.deepcopy` gives. It need be a copy only where users write to the backend's own arrays."""
+        return x
+
     def pickled(self, x: AnyTensor) -> tuple[Any, ...]:
         """A function and its arguments that make the tensor again."""
         from monotensor.tensors.functions.creation import tensor

@@ -92,12 +92,26 @@ def _pow(z: Parts, w: Parts) -> Parts:
     zero = (z.re == 0) & (z.im == 0)
     re, im = _exp(_bilinear(partial(run, Backend.multiply), w, _log(Parts(z.re.masked_fill(zero, 1), z.im))))
     undefined = zero & ~((w.re > 0) | ((w.re == 0) & (w.im == 0)))
-    return Parts(*[x.masked_fill(zero & (w.re > 0), 0).masked_fill(undefined, math.nan) for x in (re, im)])
+    re, im = (x.masked_fill(zero & (w.re > 0), 0).masked_fill(undefined, math.nan) for x in (re, im))
+    itself = zero & (w.re == 1) & (w.im == 0)  # the one power that has a slope at 0
+    return Parts(where(itself, z.re, re), where(itself, z.im, im))
+
+
+def _product(z: Parts, multiplied: Callable[[AnyTensor], AnyTensor], added: Callable[[AnyTensor], AnyTensor]) -> Parts:
+    """Sizes multiply, and angles add. A zero has no angle, so a lone one stays a factor, which keeps its gradient."""
+    size = hypot(*z)
+    zero = size == 0
+    angle, rest = added(atan2(z.im, z.re).masked_fill(zero, 0)), multiplied(size.masked_fill(zero, 1))
+    lone = (added(zero.astype(size.dtype)) == 1) & rest.isfinite()
+    whole = _polar(where(lone, rest, multiplied(size)), angle)
+    factor = Parts(*[added(part.masked_fill(~zero, 0)) for part in z])
+    apart = _bilinear(partial(run, Backend.multiply), Parts(*[part.masked_fill(~lone, 0) for part in whole]), factor)
+    return Parts(where(lone, apart.re, whole.re), where(lone, apart.im, whole.im))
 
 
 def _sign(z: Parts) -> Parts:
     size = hypot(*z)
-    return Parts(*[part / size.masked_fill(size == 0, 1) for part in z])
+    return Parts(*[(part / size.masked_fill(size == 0, 1)).masked_fill(size == 0, 0) for part in z])
 
 
 def _sinh(z: Parts) -> Parts:
@@ -196,10 +210,9 @@ def _lowered(backend: Backend, op: AnyOp, operands: list[Any], attributes: dict[
         return _FUNCTIONS[name](*operands)
     if name in _BILINEAR:
         return _bilinear(partial(run, op, **attributes), *operands)
-    if op is Backend.prod or (op is Backend.cumulative and combine == "multiply"):  # sizes multiply, and angles add
-        (z,), adding = operands, Backend.sum if op is Backend.prod else op
-        angles = run(adding, atan2(z.im, z.re), **attributes | ({"combine": "add"} if combine else {}))
-        return _polar(run(op, hypot(*z), **attributes), angles)
+    if op is Backend.prod or (op is Backend.cumulative and combine == "multiply"):
+        adding = partial(run, op if combine else Backend.sum, **attributes | ({"combine": "add"} if combine else {}))
+        return _product(operands[0], partial(run, op, **attributes), adding)
     if (
         name in _PART_BY_PART.split()
         or op in (Backend.full, Backend.pad)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from numpy.typing import NDArray
 
-from monotensor.runtime.errors import BackendError
+from monotensor.runtime.errors import BackendError, TraceError
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.dtypes import DType
 from monotensor.tensors.nans import WATCHED, checked
@@ -65,6 +65,9 @@ class Transform(Backend):
 
     def peek(self, x: AnyTensor) -> NDArray[Any] | None:
         return None
+
+    def pickled(self, x: AnyTensor) -> tuple[Any, ...]:
+        raise TraceError("a tensor inside jit, grad or vmap cannot be pickled; return it from the function first")
 
     def call_planned(self, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
         """Call a function that is marked `planned`."""

@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 
 from monotensor.runtime.errors import DTypeError, OptionError
 from monotensor.tensors.backend import Backend
+from monotensor.tensors.dispatch import Transform
 from monotensor.tensors.dtypes import as_dtype
 from monotensor.tensors.functions.creation import tensor
 from monotensor.tensors.functions.elementwise import where
@@ -30,6 +31,16 @@ def _library_of(data: object) -> Backend | None:
 
 def _holds_tensors(data: object) -> bool:
     return is_tensor(data) or (isinstance(data, list | tuple) and bool(data) and _holds_tensors(data[0]))
+
+
+def _resolved(array: Any) -> Any:
+    """A view of PyTorch's may owe a change of sign, which DLPack would drop."""
+    return array.resolve_neg() if hasattr(array, "resolve_neg") else array
+
+
+def _shareable(x: AnyTensor) -> Any:
+    """What a transform holds is not the tensor's values: under `vmap` it is those of every example."""
+    return None if isinstance(x.backend, Transform) else _resolved(x.native)
 
 
 def asarray(
@@ -62,19 +73,23 @@ def from_dlpack(data: Any, /, *, device: BackendLike | None = None, copy: bool |
         raise DTypeError(f"a {type(data).__name__} does not speak DLPack; mt.tensor copies it")
     if data.__dlpack_device__()[0] != _HOST[0] and _library_of(data):
         return asarray(data, device=device, copy=copy)
-    array = np.from_dlpack(data)
+    try:
+        array = np.from_dlpack(_resolved(data))
+    except RuntimeError as error:  # as NumPy reports an element type or a device that it lacks
+        kind = getattr(data, "dtype", type(data).__name__)
+        raise DTypeError(f"cannot share this array of {kind} ({error}); convert it to float32 on the CPU") from None
     x = get_backend("ndarray").from_numpy(np.require(array, as_dtype(array.dtype), "A"))
     return asarray(x, device=device, copy=copy)
 
 
 def dlpack_device(x: AnyTensor) -> tuple[int, int]:
-    kind, number = x.native.__dlpack_device__() if hasattr(x.native, "__dlpack_device__") else _HOST
+    kind, number = array.__dlpack_device__() if hasattr(array := _shareable(x), "__dlpack_device__") else _HOST
     return kind, number
 
 
 def to_dlpack(x: AnyTensor, /, *, copy: bool | None = None, **options: Any) -> Any:
     """The capsule holds the array, and `jit` overwrites no array that anything else holds."""
-    array = x.native
+    array = _shareable(x)
     # PyTorch takes no negative stride, and would write to memory that is marked as read-only.
     unfit = isinstance(array, np.ndarray) and (not array.flags.writeable or min(array.strides, default=0) < 0)
     if unfit or not hasattr(array, "__dlpack__"):

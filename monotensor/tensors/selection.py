@@ -44,7 +44,8 @@ def get_backend(backend: BackendLike | None = None) -> Backend:
     """The backend that a name, class or instance stands for, or the default."""
     global default_uses
     default_uses += backend is None
-    match backend if backend is not None else chosen_backend() or "ndarray":
+    backend = backend if backend is not None else chosen_backend() or "ndarray"
+    match backend:
         case Backend() as instance:
             return instance
         case str(name):

@@ -201,8 +201,11 @@ class Tensor(Handle, Generic[B, D, K]):
     def __reduce__(self) -> tuple[Any, ...]:
         return self.backend.pickled(self)
 
-    def __deepcopy__(self, memo: object) -> Tensor[B, D, K]:
+    def __copy__(self) -> Tensor[B, D, K]:
         return self
+
+    def __deepcopy__(self, memo: object) -> Tensor[B, D, K]:
+        return self.backend.duplicate(self)
 
     __hash__ = object.__hash__
     __getitem__ = indexing.getitem

@@ -8,14 +8,14 @@ Right under differentiation the rule is plain Python. Under `vmap` or in a body 
 which no program holds, since differentiation replays every graph that it is handed.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextvars import ContextVar
 from functools import update_wrapper
 from inspect import Signature, signature
 from itertools import takewhile
 from typing import Any, Generic, ParamSpec, TypeAlias, TypeVar, final
 
-from monotensor.runtime.errors import DTypeError, TraceError
+from monotensor.runtime.errors import DTypeError, OptionError, TraceError
 from monotensor.tensors.control import Closure, Run, Tensors, TracedBody, type_of
 from monotensor.tensors.dispatch import TRANSFORM, Transform, setting
 from monotensor.tensors.functions.creation import zeros_like
@@ -128,6 +128,8 @@ class custom_vjp(Generic[P, R]):
 
     def __init__(self, fn: Callable[P, R], nondiff_argnums: Sequence[int] = ()) -> None:
         check_functions("custom_vjp", fn)
+        if not isinstance(nondiff_argnums, Collection) or not all(isinstance(at, int) for at in nondiff_argnums):
+            raise DTypeError(f"nondiff_argnums is a tuple of positions, such as (1,), not {nondiff_argnums!r}")
         update_wrapper(self, fn, updated=())
         del vars(self)["__wrapped__"]  # since it is more than that: `jit` must see its rules too
         self._fn: Callable[..., Any] = fn
@@ -151,6 +153,11 @@ class custom_vjp(Generic[P, R]):
             return self._fn(*args, **kwargs)  # type: ignore[no-any-return]
         call = self.__signature__.bind(*args, **kwargs)
         call.apply_defaults()
+        if not all(0 <= at < len(call.args) for at in self._fixed):
+            raise OptionError(
+                f"nondiff_argnums names {self._fixed}, but {self._name} has {len(call.args)} positional arguments, "
+                "which count from 0"
+            )
         places = [at for at in range(len(call.args)) if at not in self._fixed]
         arguments, result = Nested("the arguments"), Nested(f"the results of {self._name} and of its fwd")
 

@@ -1,5 +1,6 @@
 """Models on PyTorch, JAX and Dask, and what is particular to each."""
 
+import copy
 import pickle
 
 import numpy as np
@@ -142,3 +143,18 @@ def test_dask_computes_nothing_until_it_is_asked():
         wrong.compute()
     with pytest.raises(mt.OptionError, match="chunks="):
         want.to("dask", chunks="many")
+
+
+def test_a_deep_copy_on_pytorch_has_its_own_weights():
+    torch, model = library("torch"), nn.Linear(4, 1).to("torch")
+    bias = model.bias.value.native.requires_grad_()
+    twin, before = copy.deepcopy(model), bias.item()
+    twin(mt.asarray(torch.ones(4))).sum().native.backward()
+    with torch.no_grad():
+        bias += 1
+    assert (twin.bias.value.item(), twin.bias.value.native.grad.item(), bias.grad) == (before, 1, None)
+
+
+def test_jit_refuses_an_array_that_it_would_take_for_a_constant(name):
+    with pytest.raises(mt.DTypeError, match=r"mt\.asarray"):
+        mt.jit(lambda x, other: x + other)(mt.ones(2), mt.ones(2).to(name).native)

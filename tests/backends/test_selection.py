@@ -102,3 +102,8 @@ def test_importing_loads_no_extra():
     extras = {*LIBRARIES, "array_api_compat", "numba", "onnx", "wgpu", "importlib.metadata"}
     code = f"import sys, monotensor; monotensor.ones(1); print(sorted({extras} & sys.modules.keys()))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "[]\n"
+
+
+def test_a_default_that_is_no_backend_is_named():
+    with mt.use_backend(3), pytest.raises(mt.BackendError, match="3 is not a backend"):
+        mt.ones(2)

@@ -231,3 +231,14 @@ def test_mistakes_are_named_and_change_nothing(make, message):
     with pytest.raises(mt.Error, match=message):
         make(params)
     np.testing.assert_equal(values(params), values(parameters()))
+
+
+@pytest.mark.parametrize("wrap", [lambda step: step, mt.jit], ids=["eager", "jit"])
+def test_accumulation_keeps_a_gradient_that_the_last_call_lacks(wrap):
+    params = {name: mt.Param(mt.ones(2)) for name in "abc"}
+    adam = optim.AdamW(params, lr=0.5, weight_decay=0.5, accumulate=2)
+    step = wrap(adam.step)
+    step(ones("a"))
+    step(ones("b"))
+    assert [param.value.tolist()[0] for param in params.values()] == pytest.approx([0.25, 0.25, 1], abs=1e-5)
+    assert adam.counts.value.tolist() == [1, 1, 0]

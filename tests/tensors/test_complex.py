@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import monotensor as mt
-from monotensor import nn
+from monotensor import nn, optim
 from tests.paths import COMPILED, EAGER, GPU_COMPILED, GPU_EAGER
 
 PATHS = [
@@ -173,3 +173,22 @@ def test_types():
 def test_what_needs_an_order_or_drops_a_part_is_refused(function):
     with pytest.raises(mt.DTypeError, match="complex"):
         function(mt.tensor([1j, 2]))
+
+
+def test_gradients_at_a_zero():
+    z = mt.tensor([2 + 1j, 0, 3j])
+    for function, expected in [
+        (lambda z: z.prod(), [0, -3 - 6j, 0]),
+        (lambda z: z.cumprod(0).sum(), [1, -1 - 7j, 0]),
+        (lambda z: (z * [0, 1, 1]).prod(), [0, 0, 0]),
+        (lambda z: z[1].sign(), [0, 0, 0]),
+        (lambda z: (z ** mt.tensor(1 + 0j)).sum(), [1, 1, 1]),
+    ]:
+        np.testing.assert_allclose(mt.grad(lambda z, f=function: f(z).real)(z), expected, atol=1e-5)
+    assert mt.tensor([0, 1e30j, 1e30]).cumprod(0).tolist() == [0, 0, 0]
+
+
+def test_clipping_takes_the_size_of_a_complex_gradient():
+    grads = {"z": mt.tensor([3j, 4])}
+    assert optim.global_norm(grads).item() == 5
+    np.testing.assert_allclose(optim.clip_by_norm(grads, 1)["z"], [0.6j, 0.8], atol=1e-6)

@@ -1,7 +1,9 @@
 """DLPack, and the namespace of the array API standard against its strict reference and in other libraries."""
 
+import copy
 import inspect
 import os
+import pickle
 import subprocess
 import sys
 
@@ -142,3 +144,35 @@ def test_scipy_and_scikit_learn_take_tensors():
     environment = os.environ | {"SCIPY_ARRAY_API": "1"}
     done = subprocess.run([sys.executable, "-c", _SCIENCE], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_dlpack_keeps_a_pending_sign_and_names_a_foreign_type():
+    torch = library("torch")
+    negated = torch.tensor([1j]).conj().imag
+    assert mt.from_dlpack(negated).tolist() == np.from_dlpack(mt.asarray(negated)).tolist() == [-1]
+    with pytest.raises((mt.DTypeError, BufferError), match=r"bfloat16|dtype"):
+        mt.from_dlpack(torch.ones(2, dtype=torch.bfloat16))
+
+
+def test_copies_inside_transforms_lose_nothing():
+    x = mt.ones(3)
+    assert mt.grad(lambda x: copy.copy(x).sum() + copy.deepcopy(x).sum())(x).tolist() == [2, 2, 2]
+    for transform, leave in [(mt.vmap, np.from_dlpack), (mt.grad, pickle.dumps)]:
+        with pytest.raises(mt.TraceError):
+            transform(leave)(x)
+
+
+def test_clearing_the_cache_shows_a_write_to_a_weight():
+    weight = mt.State(mt.zeros(4))
+    shifted = mt.jit(lambda: weight.value + 1)
+    shifted()
+    np.from_dlpack(weight.value)[:] = 5
+    shifted.clear_cache()
+    assert shifted().tolist() == [6] * 4
+
+
+def test_frequencies_take_a_device_and_linspace_complex_ends():
+    assert xp.fft.fftfreq(4, d=0.5, device=mt.ones(1).device).tolist() == [0, 0.5, -1, -0.5]
+    assert xp.fft.rfftfreq(4, dtype=xp.float64, device=None).tolist() == [0, 0.25, 0.5]
+    assert xp.linspace(0, 2 + 4j, 3).tolist() == [0, 1 + 2j, 2 + 4j]
+    assert xp.linspace(1j, 0, 2, dtype=xp.complex128).dtype == xp.complex128

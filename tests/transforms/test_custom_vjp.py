@@ -119,3 +119,9 @@ def test_errors(error, text, rules):
         function.defvjp(*rules)
     with pytest.raises(error, match=text):
         mt.grad(lambda x: function(x).sum())(X)
+
+
+@pytest.mark.parametrize("fixed", [0, ("x",), (1,), (-1,)])
+def test_wrong_nondiff_argnums_are_named(fixed):
+    with pytest.raises(mt.Error, match="nondiff_argnums"):
+        mt.grad(mt.custom_vjp(lambda x: x, fixed))(1.0)

@@ -296,3 +296,14 @@ def test_a_traced_tensor_cannot_escape():
 
     with pytest.raises(mt.TraceError, match="kept"):
         leak(X)
+
+
+def test_a_complex_number_is_returned_as_it_is():
+    assert mt.jit(lambda x: (x + 1, 1j))(X)[1] == 1j
+
+
+def test_a_number_passes_into_an_inner_jit():
+    inner = mt.jit(lambda x, factor: x * factor)
+    outer = mt.jit(lambda x, factor: inner(x, factor + 1))
+    assert [outer(X, factor)[0, 1].item() for factor in (1.0, 2.0)] == [2, 3]
+    assert outer.cache_info().compiles == 1

@@ -149,3 +149,8 @@ def test_overlapping_calls_on_one_session_are_refused():
     with ThreadPoolExecutor(2) as threads:
         done = 1 + sum(threads.map(succeeds, range(100)))
     np.testing.assert_array_equal(*fast.get_state().values(), done * x)
+
+
+def test_a_complex_input_of_rank_0_may_be_a_number():
+    doubled = mt.specialize(lambda z: z + z, mt.Spec((), "complex64")).njit
+    assert numba.njit(lambda z: doubled(z))(1j) == 2j

@@ -63,6 +63,9 @@ class Cupy(ArrayApi):
     def accept(self, data: Any, copy: bool = False) -> AnyTensor | None:
         return self.on(data.device).wrap(data.copy() if copy else data) if self.owns(data) else None
 
+    def duplicate(self, x: AnyTensor) -> AnyTensor:
+        return self.wrap(self.call(self.library.copy, x.native))
+
     def to_numpy(self, x: AnyTensor) -> NDArray[Any]:
         array: NDArray[Any] = x.native.get()
         return array

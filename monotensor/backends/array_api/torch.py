@@ -73,10 +73,13 @@ class Torch(ArrayApi):
     def accept(self, data: Any, copy: bool = False) -> AnyTensor | None:
         return self.on(data.device).wrap(data.clone() if copy else data) if self.owns(data) else None
 
+    def duplicate(self, x: AnyTensor) -> AnyTensor:
+        own = x.native  # a copy of a weight is a weight of its own, which takes no gradient back to the first
+        return self.wrap(own.detach().clone().requires_grad_(own.requires_grad) if own.is_leaf else own.clone())
+
     def to_numpy(self, x: AnyTensor) -> NDArray[Any]:
-        array: NDArray[Any] = (
-            x.native.detach().to("cpu", copy=True).numpy(force=True)
-        )  # an optimiser writes to the original
+        own = x.native.detach().to("cpu", copy=True)  # an optimiser writes to the original
+        array: NDArray[Any] = own.numpy(force=True)
         return array
 
     def hand_over(self, x: AnyTensor) -> AnyTensor:

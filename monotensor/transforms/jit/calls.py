@@ -6,7 +6,7 @@ from typing import Any, final
 import numpy as np
 
 from monotensor.runtime.errors import DTypeError
-from monotensor.tensors.numbers import is_number
+from monotensor.tensors.numbers import Number, is_number
 from monotensor.tensors.tensor import Tensor
 
 _PLAIN = frozenset((bool, str, type(None)))
@@ -60,6 +60,13 @@ class Call:
             elif isinstance(value, tuple | list | dict):
                 key += kind, tuple(value) if isinstance(value, dict) else len(value)
                 self._describe(value.values() if isinstance(value, dict) else value, key)
+            elif kind is Number:  # of an outer jit, whose trace would depend on its value once that was hashed
+                key.append(_Identity(value))
+            elif hasattr(kind, "__array__") and not issubclass(kind, np.generic):
+                raise DTypeError(  # as one of the others it would be a constant, and a write to it would go unnoticed
+                    f"jit takes tensors and NumPy arrays, not a {kind.__module__}.{kind.__name__}; "
+                    "pass mt.asarray(...) of it, or mt.tensor(...) for a copy on the default backend"
+                )
             else:
                 key += kind, _hashable(value)
                 self.others.append(value)

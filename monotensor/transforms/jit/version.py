@@ -188,7 +188,7 @@ def _flat(shapes: Sequence[Shape]) -> list[Any]:
 def _as_result(path: str, leaf: Any) -> Any:
     if is_tensor(leaf) or isinstance(leaf, np.ndarray):
         return _TENSOR
-    if isinstance(leaf, int | float | str | np.generic | Symbolic | Module | State):
+    if isinstance(leaf, int | float | complex | str | np.generic | Symbolic | Module | State):
         return leaf
     raise DTypeError(f"{path} is a {type(leaf).__name__}; return tensors and numbers, in tuples, lists or dicts")
 

@@ -16,6 +16,7 @@ from monotensor.runtime import abi
 from monotensor.runtime.signature import ArrayInfo
 
 _BYTE_ORDER = 26  # its byte in a PyArray_Descr
+_ROUNDED = {"f": types.Float, "c": types.Complex}  # the numbers that an input of rank 0 takes in any width
 
 
 def _by_types(choose: Callable[..., Any]) -> Callable[..., Any]:
@@ -81,7 +82,7 @@ def exact(info: ArrayInfo) -> Callable[..., Any]:
     def choose(value: Any) -> Any:
         if _fits(value, info):
             return (lambda value: value) if value.layout == "C" else lambda value: value.copy()
-        if rank == 0 and (value == element or (dtype.kind == "f" and isinstance(value, types.Float))):
+        if rank == 0 and (value == element or isinstance(value, _ROUNDED.get(dtype.kind, ()))):
             return lambda value: element(value)
         raise TypingError(f"{info['name']} must be an array of {dtype} with {rank} axes, not {value}")
 
