@@ -60,6 +60,10 @@ class Target:
         """Whether `fma` is an instruction for these floats."""
         return self.has_fma and (dtype.itemsize < 8 or self.quick_float64)
 
+    def flushes_all(self, dtype: DType) -> bool:
+        """Whether subnormals of these floats count as zero. Doubles in software have no such mode."""
+        return self.flushes and (dtype.itemsize < 8 or self.quick_float64)
+
     def lanes(self, dtype: DType) -> int:
         return max(self.vector_bytes // dtype.itemsize, 1)
 

@@ -26,6 +26,14 @@ def test_dlpack_shares_memory_both_ways():
     assert library("jax").numpy.from_dlpack(x).tolist() == mt.from_dlpack(x.to("jax").native).tolist() == x.tolist()
 
 
+def test_copies_of_a_shared_tensor_keep_their_values():
+    theirs = np.zeros(2)
+    shared = mt.from_dlpack(theirs)
+    copies = mt.tensor(shared), mt.State(shared).value, copy.deepcopy(shared)
+    theirs += 1
+    assert [x.tolist() for x in (shared, *copies)] == [[1, 1], [0, 0], [0, 0], [0, 0]]
+
+
 def test_dlpack_copies_what_cannot_be_shared(backend):
     torch, x = library("torch"), mt.arange(3.0, backend=backend)
     for view in (x[::-1], x.broadcast_to((2, 3))):

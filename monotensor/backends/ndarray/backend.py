@@ -11,6 +11,7 @@ from monotensor.backends.ndarray.ownership import are_private, private_copies
 from monotensor.backends.ndarray.table import COMPLEX, TABLE
 from monotensor.runtime.threads import check_threads, default_threads
 from monotensor.tensors.backend import Spelling, TableBackend
+from monotensor.tensors.dispatch import TRANSFORM
 from monotensor.tensors.graph import Graph
 from monotensor.tensors.selection import get_backend
 from monotensor.tensors.tensor import AnyTensor, Tensor
@@ -50,6 +51,10 @@ class NdArray(TableBackend):
     def to_numpy(self, x: AnyTensor) -> NDArray[Any]:
         array: NDArray[Any] = x.native
         return array
+
+    def duplicate(self, x: AnyTensor) -> AnyTensor:
+        """DLPack may have shared its memory. Inside a transform, which follows `x` itself, nothing can write to it."""
+        return self.wrap(x.native.copy("K")) if TRANSFORM.get() is None else x
 
     borrow = from_numpy  # a program's results never share memory with its inputs
 

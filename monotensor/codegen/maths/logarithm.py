@@ -13,7 +13,7 @@ _LARGE = 2.0**28  # from here on x**2 + 1 and x**2 - 1 round to x**2
 def exponent_and_offset(k: Builder, x: Value) -> tuple[Value, Value]:
     """e and f, where 1 + f lies between sqrt(1/2) and sqrt(2), for positive finite x."""
     layout = format_of(x)
-    if k.target.flushes and (x.dtype.itemsize < 8 or k.target.quick_float64):  # doubles in software have no mode
+    if k.target.flushes_all(x.dtype):
         return _split(k, x)
     subnormal = x < 2.0 ** (1 - layout.bias)
     exponent, f = _split(k, k.select(subnormal, x * 2.0**layout.fraction_bits, x))

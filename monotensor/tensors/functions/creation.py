@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from monotensor.runtime.errors import DTypeError, ShapeError
@@ -35,7 +36,9 @@ def tensor(data: Any, dtype: DTypeLike | None = None, backend: BackendLike | Non
     wanted = None if dtype is None else as_dtype(dtype)
     if is_tensor(data):
         moved = data if backend is None else data.to(backend)
-        return moved if wanted is None else cast(moved, wanted)
+        result = moved if wanted is None else cast(moved, wanted)
+        # Another library's array stays itself, so that its autograd still follows it.
+        return result.backend.duplicate(result) if isinstance(result.native, np.ndarray) else result
     if isinstance(data, SCALARS) and not hasattr(data, "dtype"):
         return full((), data, wanted, backend)
     return copied(data, backend_for_new(backend), wanted)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from monotensor.codegen.cpu.llvm.toolchain import joined
 from monotensor.codegen.target import Target
+from monotensor.tensors.dtypes import float64
 
 
 def _instruction(name: str) -> Callable[[Operand, Operand | int], Operand]:
@@ -83,7 +84,8 @@ def _shared_attributes(target: Target) -> str:
     if target.is_x86:
         found |= dict.fromkeys(("prefer-vector-width", "min-legal-vector-width"), str(8 * target.vector_bytes))
     if target.flushes:  # so that LLVM folds constants as `float_mode` would compute them
-        found["denormal-fp-math"] = "preserve-sign,preserve-sign"
+        which = "" if target.flushes_all(float64) else "-f32"
+        found[f"denormal-fp-math{which}"] = "preserve-sign,preserve-sign"
     if target.system == "macos":  # its ABI asks for a chain of frames
         found["frame-pointer"] = "non-leaf"
     return " ".join(["nounwind", *[f'"{name}"="{value}"' for name, value in found.items()]])
