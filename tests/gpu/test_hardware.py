@@ -77,6 +77,31 @@ def test_quotients_are_right_where_the_hardware_multiplies_by_a_reciprocal(monke
     assert_allclose(got, want, rtol=3e-7, atol=2.0**-126)
 
 
+@pytest.mark.parametrize(
+    ("narrow", "wide"),
+    [
+        ("int32", "int64"),
+        *[
+            pytest.param(*pair.split(), marks=pytest.mark.full)
+            for pair in ("uint32 int64", "uint32 uint64", "int32 uint64", "int8 int64", "bool int64", "int16 int32")
+        ],
+    ],
+)
+def test_widened_integers_with_constants(narrow, wide):
+    names = "less less_equal greater equal not_equal minimum maximum subtract multiply floor_divide remainder"
+    low, high = np.iinfo(wide).min, np.iinfo(wide).max
+    numbers = [n for n in (0, 1, -1, 16, -7, 2**31 - 1, 2**32 + 5, -(2**40)) if low <= n <= high]
+
+    def function(x):
+        y = x.astype(wide)
+        return [getattr(mt, name)(*pair) for name in names.split() for n in numbers for pair in ((y, n), (n, y))]
+
+    x = np.array([0, 1, -1, 5, 16, 20, -7, -40, 2**31 - 1, -(2**31)]).astype(narrow)
+    got = mt.specialize(function, mt.Spec(("n",), narrow), backend=gpu())(x)
+    for number, (ours, expected) in enumerate(zip(got, function(mt.tensor(x)), strict=True)):
+        assert_array_equal(ours, expected, f"{names.split()[number // (2 * len(numbers))]}, result {number}")
+
+
 def test_metal_keeps_some_bindings_for_itself():
     limits = GUARANTEED | {"max-storage-buffers-per-shader-stage": 31}
     assert target_for("Apple", [], limits, 16, False).storage_buffers <= 28

@@ -125,6 +125,8 @@ class Speller:
             return self._of_bools(operation, *operands)
         if dtype.kind == "f":
             return self._of_floats(operation, operands[0], operands[1])
+        if dtype.itemsize == 8 and result.dtype == bool_:  # Mesa 22 folds `16 < i64(x)` to true, for any 32-bit x
+            given[0] = self.sealed(given[0], operands[0])
         return f"{given[0]} {_INFIX[operation]} {given[1]}"
 
     def _of_bools(self, operation: str, a: Register, b: Register) -> str:
