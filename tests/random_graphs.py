@@ -51,7 +51,8 @@ class Recipe:
 
 
 class Drawing:
-    def __init__(self, random):
+    def __init__(self, random, widest="float64"):
+        self.widest = widest
         self.random, self.choice, self.recipe = random, random.choice, Recipe()
         self.tracer, self.values, self.pool = Tracer(mt.NdArray()), [], []
         self.enclosed = set()  # values that control flow computes again, and that so need not be results
@@ -228,7 +229,7 @@ def discrete(d, x):
 
 def unary(d, x):
     choices = [mt.tanh, mt.abs, mt.sigmoid, nn.relu, nn.gelu, lambda x: x * 0.5 + 1, lambda x: (x * x + 1).sqrt()]
-    return d.choice([*choices, lambda x: (x.astype("float64") / 3).astype(x.dtype)]), x
+    return d.choice([*choices, lambda x: (x.astype(d.widest) / 3).astype(x.dtype)]), x
 
 
 def binary(d, x):

@@ -47,7 +47,7 @@ def _oracle(recipe, arrays, rng):
 
 
 def check_random_graph(random, report=note, gpus=(), emulated=None):
-    drawing = Drawing(random)
+    drawing = Drawing(random, "float32" if PORTABLE in gpus else "float64")
     recipe, rng = drawing.draw(), np.random.default_rng(random.getrandbits(32))
     assert not drawing.tracer.assumptions.solved
     specs = [spec for spec, _ in recipe.inputs.values()]
