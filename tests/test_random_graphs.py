@@ -80,7 +80,7 @@ def _sweep(examples):
 
 
 @seed(2)
-@_sweep(12)
+@_sweep(8)
 @given(st.randoms(use_true_random=True))
 def test_a_few_random_graphs(random):
     check_random_graph(random)

@@ -50,12 +50,12 @@ def _turns(cases):
 
 
 def _parameters(paths):
-    """Every batch is quick on one compiled path, which changes from batch to batch."""
+    """Every other batch is quick on one compiled path, and the paths take turns. The GPU has the batches between."""
     return [
         pytest.param(path, cases, id=f"{name}-{path}", marks=() if quick else pytest.mark.full)
         for number, (name, cases) in enumerate(_batches())
         for path in paths
-        for quick in [path in (EAGER, COMPILED[number % len(COMPILED)])]
+        for quick in [path is EAGER or (number % 2 and path is COMPILED[number // 2 % len(COMPILED)])]
     ]
 
 

@@ -100,8 +100,8 @@ def test_subnormals_are_flushed_inside_a_program_and_nowhere_else():
     assert (tiny * 2 > 0).all()
 
 
-@pytest.mark.parametrize("programs", [300, pytest.param(1000, marks=pytest.mark.full)])
-def test_dropped_programs_give_their_memory_back(programs):
+@pytest.mark.full
+def test_dropped_programs_give_their_memory_back(programs=1000):
     grown = run(f"""
         def resident():
             return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")

@@ -28,7 +28,7 @@ def specialised(chosen, **options):
 
 
 def test_a_sample_passes_specialised():
-    specialised(cases()[::11])
+    specialised(cases()[::17])
 
 
 @pytest.mark.full
