@@ -6,7 +6,8 @@ from functools import partial
 from monotensor.codegen import maths
 from monotensor.codegen.loops.builder import Builder, Cell, Value
 from monotensor.codegen.loops.ir import Operation
-from monotensor.tensors.dtypes import DType, bool_, limits, unsigned_like
+from monotensor.codegen.maths.halves import narrowed, widened
+from monotensor.tensors.dtypes import DType, bool_, is_half, limits, unsigned_like
 from monotensor.tensors.threefry import INJECTIONS, PARITY, ROTATIONS
 
 Lowering = Callable[..., Value]
@@ -22,6 +23,8 @@ def _by_kind(*, floats: Lowering, integers: Lowering, bools: Lowering | None = N
 
 
 def astype(k: Builder, x: Value, dtype: DType) -> Value:
+    if is_half(x.dtype) or is_half(dtype):  # the other side is float32
+        return widened(k, x) if is_half(x.dtype) else narrowed(k, x, dtype)
     if dtype == bool_:
         return x.differs(0)
     if x.dtype.kind != "f" or dtype.kind == "f":

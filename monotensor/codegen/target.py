@@ -31,6 +31,7 @@ class Target:
     )
     tile_vectors: int = 16  # the most in each row of a tile, however few its rows
     has_fma: bool = False
+    has_float16: bool = False  # instructions that convert it
     has_scale: bool = False  # an instruction for x * 2**n
     has_rounding: bool = True  # instructions for floor, ceil, trunc and round
     flushes: bool = True  # whether subnormals count as zero while a program runs
@@ -77,6 +78,7 @@ AVX2 = Target(
     needs=(*SSE.needs, "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe"),
     vector_bytes=32,
     has_fma=True,
+    has_float16=True,
 )
 AVX512 = Target(
     "x86_64-avx512",
@@ -86,10 +88,13 @@ AVX512 = Target(
     vector_bytes=64,
     vector_registers=32,
     has_fma=True,
+    has_float16=True,
     has_scale=True,
 )
 
-AARCH64 = Target("aarch64-neon", "aarch64-unknown-linux-gnu", "generic", "+neon", vector_registers=32, has_fma=True)
+AARCH64 = Target(
+    "aarch64-neon", "aarch64-unknown-linux-gnu", "generic", "+neon", vector_registers=32, has_fma=True, has_float16=True
+)
 ARMV7 = Target(
     "armv7-neon",
     "armv7-unknown-linux-gnueabihf",

@@ -15,7 +15,7 @@ POOL_RUN = "pool_run"
 
 DTYPES = (
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
-    *("float32", "float64", "complex64", "complex128"),
+    *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
 )
 PYTHON_API = (
     "PyEval_SaveThread",

@@ -13,7 +13,7 @@ from . import abi, status
 from .errors import BackendError
 from .memory import allocate
 from .runnable import Builtin, Runnable, shown_sizes
-from .signature import Array, Manifest, state_views
+from .signature import Array, Manifest, dtype_named, state_views
 
 _METH_FASTCALL = 0x80
 _POINTER, _OBJECT = ctypes.c_void_p, ctypes.py_object
@@ -33,7 +33,6 @@ def _interpreter() -> dict[str, int]:
         _multiarray_umath._ARRAY_API, None
     )
     words = {name: ctypes.cast(ctypes.pythonapi[name], _POINTER).value or 0 for name in abi.PYTHON_API}
-    words |= {name: id(np.dtype(name)) for name in abi.DTYPES}
     words |= {name: table[place] for name, place in abi.NUMPY_API.items()}
     return words | {"None": id(None), "ndarray": id(np.ndarray)}
 
@@ -99,6 +98,9 @@ class Lane:
             "state": state.ctypes.data,
             "pool": program.pool_address,
         } | _interpreter()
+        for signature in program.manifest["entries"]:
+            words |= {x["dtype"]: id(dtype_named(x["dtype"])) for x in (*signature["inputs"], *signature["outputs"])}
+        words["uint8"] = id(np.dtype(np.uint8))  # of the block that a large result lies in
         entries = range(len(program.manifest["entries"]))
         # Each builtin keeps this array alive, and so its own PyMethodDef, which follows the context in it.
         methods = [(ctypes.addressof(_NAME), program.address("call", entry), _METH_FASTCALL, 0) for entry in entries]

@@ -45,6 +45,12 @@ class Manifest(TypedDict):
     initial_bytes: int
 
 
+def dtype_named(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        import ml_dtypes  # noqa: F401 (it gives NumPy that name)
+    return np.dtype(name)
+
+
 def state_views(manifest: Manifest, state: NDArray[np.uint8]) -> dict[str, Array]:
     return {
         info["name"]: np.ndarray([int(size) for size in info["shape"]], info["dtype"], state, info["offset"])

@@ -48,7 +48,7 @@ INEXACT: Kinds = (Float, Complex)
 bool_ = np.dtype("bool")
 int8, int16, int32, int64 = (np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))
 uint8, uint16, uint32, uint64 = (np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64))
-float32, float64 = np.dtype("float32"), np.dtype("float64")
+float16, float32, float64 = (np.dtype(f"float{bits}") for bits in (16, 32, 64))
 complex64, complex128 = np.dtype("complex64"), np.dtype("complex128")
 
 
@@ -61,20 +61,40 @@ class Element:
     storage: DType
 
 
-ELEMENTS = {
-    element.dtype: element
+@cache
+def bfloat16() -> DType:
+    """NumPy has it from ml_dtypes, which can take most of a second to import. Its `kind` there is "V", not "f"."""
+    import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16)
+
+
+class _Elements(dict[DType, Element]):
+    def __missing__(self, dtype: DType) -> Element:
+        if dtype.name != "bfloat16":
+            raise KeyError(dtype)
+        return Element(bfloat16(), Float, bfloat16())
+
+
+ELEMENTS = _Elements(
+    (element.dtype, element)
     for element in (
         Element(bool_, Bool, uint8),
         *(Element(dtype, Int, dtype) for dtype in (int8, int16, int32, int64, uint8, uint16, uint32, uint64)),
-        *(Element(dtype, Float, dtype) for dtype in (float32, float64)),
+        *(Element(dtype, Float, dtype) for dtype in (float16, float32, float64)),
         *(Element(dtype, Complex, dtype) for dtype in (complex64, complex128)),
     )
-}
+)
 KIND_ORDER: dict[type[Kind], int] = {Bool: 0, Int: 1, Float: 2, Complex: 3}
 
 
 def kind_of(dtype: DType) -> type[Kind]:
     return ELEMENTS[dtype].kind
+
+
+def is_half(dtype: DType) -> bool:
+    """Whether it is float16 or bfloat16."""
+    return dtype.itemsize == 2 and dtype.kind in "fV"
 
 
 def unsigned_like(dtype: DType) -> DType:
@@ -94,12 +114,14 @@ def complex_like(dtype: DType) -> DType:
 
 def as_dtype(dtype: DTypeLike) -> DType:
     """The supported, native-endian dtype that a NumPy dtype or its name stands for."""
+    if isinstance(dtype, str) and dtype == "bfloat16":
+        return bfloat16()
     try:
         if dtype is not None:  # which NumPy takes for float64
             return ELEMENTS[np.dtype(dtype).newbyteorder("=")].dtype
     except (KeyError, TypeError):
         pass
-    names = ", ".join(known.name for known in ELEMENTS)
+    names = ", ".join([*[known.name for known in ELEMENTS], "bfloat16"])
     raise DTypeError(f"{dtype!r} is not a supported element type; use one of {names}")
 
 

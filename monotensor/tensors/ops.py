@@ -7,8 +7,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, TypeAlias, overload
 
 from monotensor.runtime.errors import DTypeError, ShapeError
+from monotensor.tensors import halves
 from monotensor.tensors.batching import along_axes, broadcasting
-from monotensor.tensors.dtypes import DType, Float, Kinds, bool_, kind_of
+from monotensor.tensors.dtypes import DType, Float, Kinds, bool_, is_half, kind_of
 from monotensor.tensors.guards import require
 from monotensor.tensors.symbolic import Shape, Size, Symbolic, bounds, minimum, resolve, same
 
@@ -81,10 +82,14 @@ class Op(Generic[P]):
         return vars(backend).setdefault(self.name, partial(self.carry_out, backend))
 
     def carry_out(self, backend: Any, /, *operands: AnyTensor, **attributes: Any) -> AnyTensor:
-        """Hand the operation to a backend; or if it has complex tensors, the real operations that it stands for."""
-        is_complex = "dtype" in attributes and attributes["dtype"].kind == "c"
+        """Hand the operation to a backend; or for complex numbers and 16-bit floats, those that it stands for."""
+        made = attributes.get("dtype", bool_)
+        is_complex, has_halves = made.kind == "c", is_half(made)
         for x in operands:
             is_complex = is_complex or x.dtype.kind == "c"
+            has_halves = has_halves or (x.dtype.itemsize == 2 and is_half(x.dtype))
+        if has_halves and not halves.is_held(self, operands, attributes):
+            return halves.lower(backend, self, operands, attributes)
         if is_complex and self.name not in backend.complex_operations:
             from monotensor.tensors.complexes import lower  # which is written in tensor functions
 

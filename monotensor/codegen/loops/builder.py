@@ -11,10 +11,12 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import TypeAlias
 
+import numpy as np
+
 from monotensor.codegen.loops import ir
 from monotensor.codegen.loops.ir import Buffer, Operation, Register
 from monotensor.codegen.target import LARGEST_NARROW_SIZE, Target
-from monotensor.tensors.dtypes import DType, Float, bool_, int32, int64, kind_of, uint64, unsigned_like
+from monotensor.tensors.dtypes import DType, Float, bool_, int32, int64, is_half, kind_of, uint16, uint64, unsigned_like
 from monotensor.tensors.symbolic import Dim, Extreme, Floor, Polynomial, Size, Symbolic, Term, Variable, at_most, bounds
 
 
@@ -129,6 +131,9 @@ class Builder:
     def constant(self, value: float | Sequence[float], dtype: DType, lanes: int = 1) -> Value:
         values = tuple(value) if isinstance(value, Sequence) else (value,)
         lanes = max(lanes, len(values))
+        if is_half(dtype):  # which a register holds as bits
+            with np.errstate(over="ignore"):
+                return self.constant(np.array(values, dtype).view(uint16).tolist(), uint16, lanes).bitcast(dtype)
         return self._pure((repr(values), dtype, lanes), dtype, lanes, lambda result: ir.Constant(result, values))
 
     def splat(self, x: Value, lanes: int) -> Value:

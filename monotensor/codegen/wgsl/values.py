@@ -12,7 +12,7 @@ from monotensor.codegen.loops.ir import Compute, Constant, Register
 from monotensor.codegen.wgsl import pairs
 from monotensor.codegen.wgsl.target import GpuTarget
 from monotensor.runtime.errors import BackendError
-from monotensor.tensors.dtypes import DType, bool_, float64, uint32, unsigned_like
+from monotensor.tensors.dtypes import DType, bool_, float64, is_half, uint32, unsigned_like
 
 _INFIX = {
     **{"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "quotient": "/", "modulo": "%"},
@@ -39,6 +39,7 @@ class Speller:
     def type(self, dtype: DType, lanes: int = 1) -> str:
         if dtype == float64 and not self.target.has_float64:
             raise BackendError(f"{self.target.cpu} has no float64; convert with .astype('float32') before moving there")
+        dtype = uint32 if is_half(dtype) else dtype  # its bits
         self.dtypes.add(dtype)
         if self.is_pair(dtype):
             assert lanes == 1

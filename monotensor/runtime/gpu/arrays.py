@@ -21,12 +21,17 @@ def stored_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return dtype if dtype.itemsize >= 4 else np.dtype(np.int32 if dtype.kind == "i" else np.uint32)
 
 
+def _as_bits(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The integer type that holds a 16-bit float. Any other type stands for itself."""
+    return np.dtype(np.uint16) if dtype.itemsize == 2 and dtype.kind != "i" else dtype
+
+
 def stored_bytes(shape: Iterable[int], dtype: np.dtype[Any]) -> int:
     return math.prod(shape) * max(dtype.itemsize, 4)
 
 
 def from_stored(data: NDArray[np.uint8], shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-    return data.view(stored_dtype(dtype)).astype(dtype, copy=False).reshape(shape)
+    return data.view(stored_dtype(dtype)).astype(_as_bits(dtype), copy=False).view(dtype).reshape(shape)
 
 
 @final
@@ -43,7 +48,7 @@ class Memory:
             self.device.pool.give(self.buffer)
 
     def write(self, array: NDArray[Any]) -> Self:
-        self.device.write(self.buffer, np.asarray(array, stored_dtype(array.dtype), "C"))
+        self.device.write(self.buffer, np.asarray(array.view(_as_bits(array.dtype)), stored_dtype(array.dtype), "C"))
         return self
 
 

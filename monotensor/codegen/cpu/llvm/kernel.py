@@ -9,7 +9,7 @@ from monotensor.codegen.cpu.llvm.writer import Module, Operand
 from monotensor.codegen.loops import ir
 from monotensor.codegen.loops.ir import Buffer, Register
 from monotensor.codegen.target import ALIGNMENT
-from monotensor.tensors.dtypes import ELEMENTS, DType, float32, int32
+from monotensor.tensors.dtypes import ELEMENTS, DType, float16, float32, int32, is_half
 
 # For floats, signed integers, and unsigned integers or bools.
 _INSTRUCTIONS = {
@@ -39,7 +39,8 @@ def _type(dtype: DType, lanes: int = 1) -> str:
 
 
 def _suffix(dtype: DType, lanes: int) -> str:
-    return f"v{lanes}" * (lanes > 1) + f"{'f' if dtype.kind == 'f' else 'i'}{8 * dtype.itemsize}"
+    letter = "f" if dtype.kind == "f" and not is_half(dtype) else "i"  # a 16-bit float is held as its bits
+    return f"v{lanes}" * (lanes > 1) + f"{letter}{8 * dtype.itemsize}"
 
 
 def _literal(value: float, dtype: DType) -> str:
@@ -160,6 +161,10 @@ class _Renderer:
     def convert(self, x: Operand, source: DType, result: Register) -> Operand:
         kind, wanted = _type(result.dtype, result.lanes), result.dtype
         wider = wanted.itemsize > source.itemsize or source.kind == "b"
+        if float16 in (source, wanted):
+            half = _type(float32, result.lanes).replace("float", "half")
+            first, second = ("bitcast", "fpext") if wider else ("fptrunc", "bitcast")
+            return self.f.cast(second, self.f.cast(first, x, half), kind)
         if source.kind == "f" and wanted.kind == "f":
             return self.f.cast("fpext" if wider else "fptrunc", x, kind)
         if source.kind == "f":
