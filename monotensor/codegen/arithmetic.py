@@ -7,7 +7,7 @@ from monotensor.codegen import maths
 from monotensor.codegen.loops.builder import Builder, Cell, Value
 from monotensor.codegen.loops.ir import Operation
 from monotensor.codegen.maths.halves import narrowed, widened
-from monotensor.tensors.dtypes import DType, bool_, is_half, limits, unsigned_like
+from monotensor.tensors.dtypes import DType, bool_, float16, float32, int32, is_half, limits, uint16, unsigned_like
 from monotensor.tensors.threefry import INJECTIONS, PARITY, ROTATIONS
 
 Lowering = Callable[..., Value]
@@ -30,6 +30,9 @@ def astype(k: Builder, x: Value, dtype: DType) -> Value:
     if x.dtype.kind != "f" or dtype.kind == "f":
         return x.convert(dtype)
     low, high = limits(dtype)
+    if dtype.itemsize < 4:  # its limits are floats too, so two comparisons do; `greater` passes over a NaN
+        raised = k.greater(x if low == 0 else k.select(x.equals(x), x, 0), low)
+        return k.lesser(raised, high).convert(int32).convert(dtype)
     inside = k.greater(k.select(x.equals(x), x, 0), low).convert(dtype)
     return k.select(x >= float(high + 1), high, inside)
 
@@ -84,6 +87,16 @@ def _threefry(k: Builder, key0: Value, key1: Value, a: Value, b: Value) -> Value
     return a ^ b
 
 
+def _at_top(bits: int, word: Value, place: Value) -> Value:
+    """A word moved up until its field number `place` is the highest."""
+    return word << (32 - bits) - place * bits
+
+
+def _float16_of(k: Builder, word: Value, place: Value) -> Value:
+    half = (word >> place * 16).convert(uint16).bitcast(float16)
+    return half.convert(float32) if k.target.has_float16 else widened(k, half)
+
+
 _OR, _AND = _instruction("or"), _instruction("and")
 
 LOWERINGS: dict[str, Lowering] = {
@@ -108,6 +121,10 @@ LOWERINGS: dict[str, Lowering] = {
     "bitwise_left_shift": partial(_shift, "shift_left"),
     "bitwise_right_shift": partial(_shift, "shift_right"),
     "exp_nonpositive": maths.exp_nonpositive,
+    "int4_of": lambda k, word, place: _at_top(4, word, place) >> 28,
+    "int8_of": lambda k, word, place: _at_top(8, word, place) >> 24,
+    "float16_of": _float16_of,
+    "bfloat16_of": lambda k, word, place: (_at_top(16, word, place) & -0x10000).bitcast(float32),
     "threefry": _threefry,
     "where": Builder.select,
     "first": lambda k, x, *checked: x,

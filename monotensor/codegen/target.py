@@ -1,8 +1,9 @@
 """What the generator knows about a machine. Every schedule takes its numbers from here."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from monotensor.runtime.errors import BackendError
 from monotensor.tensors.dtypes import DType, int32, int64
@@ -32,6 +33,9 @@ class Target:
     tile_vectors: int = 16  # the most in each row of a tile, however few its rows
     has_fma: bool = False
     has_float16: bool = False  # instructions that convert it
+    byte_dot: str = ""  # the type of the bytes that an instruction multiplies by four signed ones, if it has one
+    short_dot: bool = False  # an instruction for the products of two int16
+    bfloat16_dot: bool = False
     has_scale: bool = False  # an instruction for x * 2**n
     has_rounding: bool = True  # instructions for floor, ceil, trunc and round
     flushes: bool = True  # whether subnormals count as zero while a program runs
@@ -70,7 +74,13 @@ class Target:
 
 
 _LINUX = "x86_64-unknown-linux-gnu"
-SSE = Target("x86_64-sse", _LINUX, "x86-64-v2", needs=("cx16", "popcnt", "sahf", "sse3", "sse4.1", "sse4.2", "ssse3"))
+SSE = Target(
+    "x86_64-sse",
+    _LINUX,
+    "x86-64-v2",
+    needs=("cx16", "popcnt", "sahf", "sse3", "sse4.1", "sse4.2", "ssse3"),
+    short_dot=True,
+)
 AVX2 = Target(
     "x86_64-avx2",
     _LINUX,
@@ -79,6 +89,7 @@ AVX2 = Target(
     vector_bytes=32,
     has_fma=True,
     has_float16=True,
+    short_dot=True,
 )
 AVX512 = Target(
     "x86_64-avx512",
@@ -89,6 +100,7 @@ AVX512 = Target(
     vector_registers=32,
     has_fma=True,
     has_float16=True,
+    short_dot=True,
     has_scale=True,
 )
 
@@ -122,6 +134,7 @@ WASM32 = Target(
     "+simd128",
     tile_rows=4,  # engines keep all of a step's loads in registers at once, and on x86 have only 15
     tile_vectors=6,
+    short_dot=True,
     flushes=False,
     index_bits=32,
 )
@@ -132,6 +145,7 @@ CORTEX_M4 = Target(
     vector_bytes=1,
     vector_registers=32,
     has_fma=True,
+    byte_dot="uint8",
     has_rounding=False,
     compact=True,
     quick_float64=False,
@@ -147,10 +161,29 @@ NAMED: dict[str, tuple[Target, ...]] = {
     "armv7-linux": (ARMV7,),
     "riscv64-linux": (RISCV64,),
     "x86_64-windows": tuple(replace(target, triple="x86_64-pc-windows-msvc") for target in _X86),
-    "aarch64-macos": (replace(AARCH64, triple="arm64-apple-macosx11.0.0", cpu="apple-m1"),),
+    "aarch64-macos": (replace(AARCH64, triple="arm64-apple-macosx11.0.0", cpu="apple-m1", byte_dot="int8"),),
     "wasm32": (WASM32,),
     "cortex-m4": (CORTEX_M4,),
 }
+
+
+# The features that only narrow products use, with what each gives a target.
+_DOTS: dict[str, dict[str, Any]] = {
+    "avxvnni": {"byte_dot": "uint8"},
+    "avx512vnni": {"byte_dot": "uint8"},
+    "avx512bf16": {"bfloat16_dot": True},
+    "dotprod": {"byte_dot": "int8"},
+}
+
+
+def with_dots(target: Target, has: Callable[[str], object]) -> Target:
+    """The target, using and needing those of the features that suit its registers and that a CPU `has`."""
+    x86 = {64: ("avx512vnni", "avx512bf16"), 32: ("avxvnni",)}.get(target.vector_bytes, ())
+    for flag in filter(has, x86 if target.is_x86 else ("dotprod",) * target.triple.startswith("aarch64")):
+        known = {} if flag in target.needs else {"needs": (*target.needs, flag)}
+        listed = ",".join(filter(None, [target.features, f"+{flag}" * (f"+{flag}" not in target.features.split(","))]))
+        target = replace(target, features=listed, **known, **_DOTS[flag])
+    return target
 
 
 @cache
@@ -163,7 +196,8 @@ def host_target() -> Target:
     family = Target("generic", triple, "generic", vector_registers=32, has_fma=True)
     if family.is_x86:
         family = next((known for known in (AVX512, AVX2) if all(map(features.get, known.needs))), SSE)
-    return replace(family, name="native", triple=triple, cpu=binding.get_host_cpu_name(), features=features.flatten())
+    host = replace(family, name="native", triple=triple, cpu=binding.get_host_cpu_name(), features=features.flatten())
+    return with_dots(host, features.get)
 
 
 def variants(name: str) -> tuple[Target, ...]:

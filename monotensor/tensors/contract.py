@@ -177,6 +177,9 @@ class FloatTensorOps(TensorOps):
     trunc = elementwise(FLOAT)
     round = elementwise(FLOAT)
 
+    # (values - zero) * scale, for integers and their zero. A program multiplies the integers themselves where it can.
+    dequantize = Elementwise(rules.dequantize, NUMBER, gradients.dequantize, rules.plain_dequantize)
+
     # The same numbers as pairs along a last axis, and back. So a complex gradient is d/d(real) + i d/d(imag).
     view_as_real = Op(
         rules.view_as_real, gradient=lambda b, g, *_: [b.view_as_complex(g)], batching=batching.along_axes

@@ -99,6 +99,10 @@ def astype(backend: Any, g: AnyTensor, y: AnyTensor, x: AnyTensor, **_: Any) -> 
     return (g.astype(x.dtype),)
 
 
+def dequantize(backend: Any, g: AnyTensor, y: AnyTensor, x: AnyTensor, scale: AnyTensor, zero: AnyTensor) -> Gradients:
+    return None, lambda: g * (x.astype(g.dtype) - zero.astype(g.dtype))
+
+
 def where(backend: Any, g: AnyTensor, y: AnyTensor, condition: AnyTensor, a: AnyTensor, b: AnyTensor) -> Gradients:
     zero = backend.full(shape=(), value=0.0, dtype=g.dtype)
     return None, lambda: backend.where(condition, g, zero), lambda: backend.where(condition, zero, g)

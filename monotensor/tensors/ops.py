@@ -116,9 +116,13 @@ class Elementwise(Op[P]):
     """Each result element depends on the elements at the same place in the broadcast operands."""
 
     def __init__(
-        self, rule: Callable[Concatenate[AnyOp, P], Type], kinds: Kinds, gradient: Gradient = constant
+        self,
+        rule: Callable[Concatenate[AnyOp, P], Type],
+        kinds: Kinds,
+        gradient: Gradient = constant,
+        definition: Callable[..., AnyTensor] | None = None,
     ) -> None:
-        super().__init__(rule, gradient=gradient, batching=broadcasting)
+        super().__init__(rule, definition, gradient=gradient, batching=broadcasting)
         self.kinds = kinds
 
 

@@ -50,6 +50,14 @@ def bitcast(op: AnyOp, x: AnyTensor, *, dtype: DType) -> Type:
     return Type(x.shape, dtype)
 
 
+def dequantize(op: AnyOp, values: AnyTensor, scale: AnyTensor, zero: AnyTensor) -> Type:
+    return Type(broadcast_shapes(op.name, values.shape, scale.shape, zero.shape), scale.dtype)
+
+
+def plain_dequantize(backend: Any, values: AnyTensor, scale: AnyTensor, zero: AnyTensor) -> AnyTensor:
+    return (values.astype(scale.dtype) - zero.astype(scale.dtype)) * scale
+
+
 def view_as_real(op: AnyOp, z: AnyTensor) -> Type:
     check_kind(op, z, (Complex,))
     return Type((*z.shape, 2), part_dtype(z.dtype))
@@ -149,7 +157,8 @@ def reduction(kinds: Kinds = ANY, *, needs_elements: bool = False, result: DType
     return rule
 
 
-def matmul(op: AnyOp, a: AnyTensor, b: AnyTensor) -> Type:
+def matmul(op: AnyOp, a: AnyTensor, b: AnyTensor, *scales: AnyTensor) -> Type:
+    """Only the compiler adds `scales`, which multiply `b`."""
     check_kind(op, a, NUMBER)
     if not require(a.shape[-1] == b.shape[-2], op.name):
         raise ShapeError(

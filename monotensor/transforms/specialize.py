@@ -6,11 +6,13 @@ from typing import Any
 
 from monotensor.backends.ndarray import NdArray
 from monotensor.backends.wgpu import Wgpu
-from monotensor.backends.wgpu.build import GpuBuild
+from monotensor.backends.wgpu.build import EVALUATOR, GpuBuild
 from monotensor.codegen.passes import optimise
+from monotensor.codegen.passes.precision import reduce_precision
 from monotensor.codegen.target import best_here
 from monotensor.runtime.errors import BackendError, DTypeError, TraceError
 from monotensor.tensors.dispatch import TRANSFORM
+from monotensor.tensors.quantization import precision_named
 from monotensor.tensors.selection import BackendLike, get_backend
 from monotensor.transforms.specialized import Specialized
 from monotensor.transforms.tracing import Training, trace
@@ -35,14 +37,14 @@ def specialize(
     """
     if TRANSFORM.get() is not None:
         raise TraceError("specialize was called inside a function that is being traced; call the inner function itself")
-    if precision is not None:
-        raise BackendError(f"precision={precision!r} is not supported; a program computes in its tensors' own dtypes")
+    lower = precision_named(precision)
     home = compiling_backend(backend)
     if isinstance(home, NdArray):
         best_here(target or "native")
     elif target not in (None, "native"):
         raise BackendError(f"target={target!r} names a CPU; a GPU program is compiled for the backend's own adapter")
     source = trace(as_entries(fn, specs), home, training).source
+    source = source if lower is None else replace(source, graph=reduce_precision(source.graph, EVALUATOR, lower))
     if isinstance(home, Wgpu):
         return Specialized(GpuBuild.optimised(source), home)
     return Specialized(replace(source, graph=optimise(source.graph, home)), home, target, source)

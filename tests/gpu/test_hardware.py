@@ -134,3 +134,15 @@ def test_a_transpose_goes_in_patches_whatever_its_edges(symbolic):
     agree(gpu(), function, *arrays, symbolic=symbolic)
     fast = mt.specialize(lambda x: x.T + 1, mt.Spec((1024, 9)), backend=gpu())
     assert [each.tasks for each in fast._build.dispatches(0, {})] == [16]  # 9 rows are two patches of 8
+
+
+def test_rounding_and_what_is_built_on_it_are_exact_in_float64():
+    sizes = np.array(
+        [0, 0.25, 0.5 - 2**-54, 0.5, 1.5, 2.5, 255.5, 2**31 + 0.75, 2**40 + 0.5, 2**52 - 0.5, 2**52 + 1, np.inf]
+    )
+    x = np.concatenate([sizes, -sizes])
+    for name in ("round", "trunc", "floor", "ceil"):
+        assert getattr(mt, name)(mt.tensor(x, backend=gpu())).numpy().tobytes() == getattr(np, name)(x).tobytes(), name
+    odd = mt.tensor(np.array([1e10 + 1, 2**52 + 1]), backend=gpu())
+    assert (odd % 200).numpy().tolist() == [1, 97]
+    assert ((-1.0) ** odd).numpy().tolist() == [-1, -1]

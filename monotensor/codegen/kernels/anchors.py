@@ -3,6 +3,7 @@
 from itertools import permutations
 
 from monotensor.codegen.kernels.groups import Anchor, Group, Use
+from monotensor.codegen.kernels.narrow import encoded
 from monotensor.codegen.kernels.stencils import DEPTHWISE, FROM_TILES, TO_TILES
 from monotensor.codegen.kernels.views import Axis, axes_over, axis, coordinates, extents, nest, offset_behind, viewed
 from monotensor.tensors.backend import Backend
@@ -53,7 +54,11 @@ def _multiplying(node: Node) -> tuple[tuple[Axis, ...], Shape, list[Use]]:
 
     if node.op is Backend.matmul:
         left = Use(node.operands[0], unbroadcast((*index[:-1], depth), node.operands[0].shape), ())
-        return (*batch, row, column, depth), index, [left, operand(1, depth, column)]
+        return (
+            (*batch, row, column, depth),
+            index,
+            [left, *[operand(number, depth, column) for number in range(1, len(node.operands))]],
+        )
     keys = axis("j", node.operands[1].shape[-2])
     operands = [operand(0, row, depth), operand(1, keys, depth), operand(2, keys, column), operand(3, row, keys)]
     return (*batch, row, column, depth, keys), index, [*operands, operand(4)]
@@ -74,6 +79,10 @@ def _stencil(node: Node) -> tuple[tuple[Axis, ...], Shape, list[Use]]:
     return (*axes, *taps), index, operands
 
 
+def _is_narrow(weight: Node) -> bool:
+    return encoded(weight) is not weight
+
+
 def streamed(anchor: Anchor) -> list[Node]:
     """What must lie in memory, because the kernel reads it many times: a view's source, if its loops can walk that."""
     op = anchor.node.op
@@ -87,5 +96,6 @@ def streamed(anchor: Anchor) -> list[Node]:
         nested = op is Backend.matmul and operand is anchor.operands[0] and source.op is not Backend.attention
         walkable = all(each is not None and (nested or len(each) == 1 or same(each, first)) for each in nests)
         first = nests[0] or () if nested and walkable else ()  # the same loops walk the right one
-        nodes.append(source if walkable or op not in ANCHORS[:2] else operand.node)
+        laid_out = op is Backend.matmul and operand is not anchor.operands[0] and _is_narrow(anchor.node.operands[1])
+        nodes.append(source if walkable or laid_out or op not in ANCHORS[:2] else operand.node)
     return nodes

@@ -20,6 +20,7 @@ from monotensor.codegen.kernels.kinds import (
     Scatter,
     Tiles,
 )
+from monotensor.codegen.kernels.narrow import FIELDS, PER_WORD, WIDEN, encoded
 from monotensor.codegen.kernels.scratch import scratch_for
 from monotensor.codegen.kernels.spectra import Transform
 from monotensor.codegen.kernels.stencils import DEPTHWISE, FROM_TILES, TO_TILES
@@ -36,7 +37,7 @@ from monotensor.codegen.kernels.views import (
 )
 from monotensor.tensors.attention import HIDING
 from monotensor.tensors.backend import Backend
-from monotensor.tensors.dtypes import bool_, uint32
+from monotensor.tensors.dtypes import bool_, int32, uint32
 from monotensor.tensors.graph import INPUT, Node
 from monotensor.tensors.layout import flatten, unflatten
 from monotensor.tensors.ops import Elementwise, Reduction
@@ -118,6 +119,12 @@ class _Formulas:
             return formula.Apply(dtype, "exp_nonpositive", parts=parts)
         if node.op is PADDED:
             return self._in_margins(use, parts[0])
+        if node.op is WIDEN:
+            return formula.Apply(dtype, "astype", parts=parts)
+        if node.op is FIELDS:
+            place = use.index[-2] % PER_WORD[element := node.attributes["element"]]
+            parts += (formula.Position(int32, place, parts=self._lookups(place)),)
+            return formula.Apply(dtype, f"{element}_of", parts=parts)
         if isinstance(node.op, Elementwise):
             return formula.Apply(dtype, node.op.name, parts=parts)
         if node.op in (Backend.gather, Backend.dynamic_slice):  # an index is checked even if the element ignores it
@@ -213,10 +220,9 @@ def _anchored(epilogue: Map, anchor: Anchor, operands: list[Expr]) -> Kernel:
     moved = _moved(epilogue, (), epilogue.axes, anchor.index)
     if anchor.node.op is Backend.matmul:
         *batch, row, column, depth = anchor.axes
-        packed = anchor.node.operands[1].op is UNPACK
-        return Product(
-            moved.buffers, moved.value, moved.store, tuple(batch), row, column, depth, operands[0], operands[1], packed
-        )
+        packed, (left, right, *scales) = encoded(anchor.node.operands[1]).op is UNPACK, operands
+        right = formula.Apply(right.dtype, "multiply", parts=(right, *scales)) if scales else right
+        return Product(moved.buffers, moved.value, moved.store, tuple(batch), row, column, depth, left, right, packed)
     epilogue_parts, op = (moved.buffers, moved.value, moved.store), anchor.node.op
     if op is DEPTHWISE:
         return Depthwise(*epilogue_parts, anchor.axes, operands[0], operands[1])

@@ -127,6 +127,7 @@ _SIMPLE = {
     "astype", "bitcast", "where", "add", "subtract", "multiply", "negative", "abs", "sign", "maximum", "minimum",
     "equal", "not_equal", "less", "less_equal", "floor", "ceil", "trunc", "round", "first",
     "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_invert", "bitwise_left_shift", "bitwise_right_shift",
+    "int4_of", "int8_of", "float16_of", "bfloat16_of",
 }  # fmt: skip
 
 

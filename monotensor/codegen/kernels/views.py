@@ -111,7 +111,9 @@ def is_static(node: Node) -> bool:
 
 
 def is_constant(node: Node) -> bool:
-    """Whether this is a weight or a literal, or a view of one."""
+    """Whether this is a weight or a literal, or a view of one. A weight may be quantised."""
+    if node.op is Backend.dequantize:
+        return all(map(is_constant, node.operands))
     return viewed(node).op in (CONSTANT, Backend.full, Backend.iota) and all(map(is_static, in_order([node])))
 
 

@@ -168,6 +168,13 @@ class Builder:
             return self.compute("fma", a, b, c)
         return a * b + c
 
+    def dot(self, sums: Value, a: Value, b: Value) -> Value:
+        return self._pure((sums, a, b), sums.dtype, sums.lanes, lambda result: ir.Compute(result, "dot", (sums, a, b)))
+
+    def regrouped(self, x: Value, dtype: DType) -> Value:
+        lanes = x.lanes * x.dtype.itemsize // dtype.itemsize
+        return self._pure(("regroup", x, dtype), dtype, lanes, lambda result: ir.Compute(result, "regroup", (x,)))
+
     def shuffle(self, a: Value, b: Value, picks: Sequence[int]) -> Value:
         order = tuple(picks)
         return self._pure((a, b, order), a.dtype, len(order), lambda result: ir.Shuffle(result, (a, b), order))

@@ -13,6 +13,8 @@ from monotensor.tensors.symbolic import Size, Variable
 # Shifts by the width or more, and `convert` of a float that does not fit, give any value. `scale(x, n)` is x * 2**n.
 # `lookup(index, table)` picks, by the low bits of each index, a lane of the same machine register of a float32 table.
 # Those two need `Target.has_scale`, and a vector of 1, 2, 4, ... whole registers.
+# `dot(sums, a, b)` adds to each lane the products of as many neighbours as its bytes hold, as `Target` says it can.
+# `regroup` reads a vector's bytes as lanes of another width.
 # `bits` packs a mask into a uint64, the first lane lowest. `trailing_zeros` of 0 is the width.
 # On a GPU, `thread` is the number of a thread in its workgroup, and `exchange(x, n)` is the `x` of the thread whose
 # number differs in the bits of n, which is less than `subgroup_size`. `rough_exp2` is the device's own.
@@ -20,8 +22,9 @@ Operation: TypeAlias = Literal[
     "add", "subtract", "multiply", "divide", "quotient", "modulo", "fma", "negative", "abs", "sqrt", "scale",
     "floor", "ceil", "trunc", "round", "and", "or", "xor", "shift_left", "shift_right",
     "equal", "not_equal", "less", "less_equal", "select", "convert", "bitcast", "splat", "any", "lookup",
-    "bits", "trailing_zeros", "thread", "subgroup_size", "exchange", "rough_exp2",
+    "dot", "regroup", "bits", "trailing_zeros", "thread", "subgroup_size", "exchange", "rough_exp2",
 ]  # fmt: skip
+_ACROSS_LANES = ("splat", "any", "bits", "exchange", "dot", "regroup")
 COMPARISONS = ("equal", "not_equal", "less", "less_equal")
 
 
@@ -213,7 +216,7 @@ def verify(procedure: Procedure) -> None:
                 for used in part if isinstance(part, tuple) else (part,):
                     assert not isinstance(used, Register | Buffer) or used in visible, f"{used} is not in scope"
             match statement:
-                case Compute(result, operation, operands) if operation not in ("splat", "any", "bits", "exchange"):
+                case Compute(result, operation, operands) if operation not in _ACROSS_LANES:
                     assert all(x.lanes == result.lanes for x in operands), f"lanes differ in {statement}"
                     alike = operands[1:] if operation in ("select", "lookup") else operands
                     alike += () if operation in (*COMPARISONS, "convert", "bitcast") else (result,)

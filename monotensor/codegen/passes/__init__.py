@@ -7,6 +7,7 @@ from monotensor.codegen.passes.convolutions import fold_scales, lower_convolutio
 from monotensor.codegen.passes.folding import fold_constants
 from monotensor.codegen.passes.heads import place_heads
 from monotensor.codegen.passes.hoisting import hoist_packing, hoist_products
+from monotensor.codegen.passes.narrowing import narrow
 from monotensor.codegen.passes.products import merge_siblings, pack_weights, unpad_weights
 from monotensor.codegen.passes.pruning import prune_control_flow
 from monotensor.codegen.passes.recovery import recover
@@ -22,9 +23,10 @@ PASSES = (
     fold_constants,
     fold_scales,
     lower_convolutions,
-    share_padding,
     hoist_products,
     merge_siblings,
+    narrow,
+    share_padding,
     place_heads,
     split_sums,
     split_batches,

@@ -12,6 +12,7 @@ from monotensor.codegen.kernels.stencils import DEPTHWISE
 from monotensor.codegen.kernels.views import COPY, is_constant, stride_of, viewed
 from monotensor.codegen.passes.folding import folding
 from monotensor.codegen.passes.layout import ChannelsLast, last
+from monotensor.codegen.passes.quantized import is_weight, stored_type
 from monotensor.codegen.passes.rewrite import Plan, Rewriter, has, rewrite, with_bodies
 from monotensor.codegen.passes.simplify import WINDOWED, expand, tidy
 from monotensor.codegen.passes.splitting import deep_product, depth_parts
@@ -49,6 +50,8 @@ def fold_scales(graph: Graph, evaluator: Backend) -> Graph:
     for each in with_bodies(graph):
         for conv in (node for node in each.nodes if node.op is Backend.conv and is_constant(node.operands[1])):
             chain = [conv]
+            if is_weight(conv.operands[1]):  # its scales join the epilogue
+                continue
             while chain[-1] not in each.outputs and len(users := each.users[chain[-1]]) == 1:
                 if users[0].op not in (Backend.add, Backend.multiply) or users[0].operands[0] is not chain[-1]:
                     break
@@ -96,7 +99,7 @@ def _lower(layout: ChannelsLast, tiled: bool, t: Rewriter, node: Node) -> AnyTen
 
     x, spatial = last(x), range(1, rank - 1)
     plain = (sizes, stride, dilation, groups, x.dtype) == ((3, 3), (1, 1), (1, 1), 1, float32)
-    if tiled and plain and is_constant(weight.native) and (m := best_tile(node.shape, int(inputs))):
+    if tiled and plain and is_constant(weight.native) and (m := best_tile(node.shape, weight)):
         return layout.first(winograd(t, x, weight, padding, node.shape[2:], m))
     if same(inputs, 1) and groups > 1:  # with several filters for a channel, each gets a copy of it
         x = x[..., None].broadcast_to((*x.shape, outputs // groups)).flatten(-2)
@@ -104,6 +107,9 @@ def _lower(layout: ChannelsLast, tiled: bool, t: Rewriter, node: Node) -> AnyTen
         return layout.first(t.apply(DEPTHWISE, windows, t.apply(COPY, weight[:, 0].permute(*spatial, 0))))
 
     # A matrix product whose left operand is a view of the windows: one row for each place, channels innermost.
+    if extra := _missing_channels(x, weight) if groups == 1 else 0:
+        x, weight = padded(t, x, range(1, rank), (*padding, (0, extra))), padded(t, weight, (1,), ((0, extra),))
+        inputs, padding = inputs + extra, ((0, 0),) * len(sizes)
     windows = unfolded(t, padded(t, x, spatial, padding), spatial, sizes, stride, dilation)
     places, depth = windows.shape[: rank - 1], math.prod(sizes) * inputs
     windows = windows.reshape(*places, groups, inputs, *sizes)
@@ -120,6 +126,12 @@ def _lower(layout: ChannelsLast, tiled: bool, t: Rewriter, node: Node) -> AnyTen
         return layout.first(t.matmul(rows.reshape(*places, depth), filters[0]))
     sums = t.matmul(rows.reshape(groups, product(places), depth), filters)
     return layout.first(sums.swapaxes(0, 1).reshape(*places, outputs))
+
+
+def _missing_channels(x: AnyTensor, weight: AnyTensor) -> int:
+    """Narrow numbers are multiplied a word at a time. With under three channels, the windows are laid out instead."""
+    narrow = stored_type(x.native) if is_weight(weight.native) else None
+    return 0 if narrow is None or (inputs := int(weight.shape[1])) < 3 else -inputs % max(4 // narrow.itemsize, 1)
 
 
 def _turns_in_squares(weight: AnyTensor) -> bool:

@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from monotensor.codegen.kernels.narrow import encoded
 from monotensor.codegen.kernels.views import PACK, PANEL, UNPACK, is_constant, stride_of
 from monotensor.codegen.passes.folding import folding
 from monotensor.codegen.passes.rewrite import Plan, Rewriter, rewrite, with_bodies
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.functions.shapes import concat
-from monotensor.tensors.graph import CONSTANT, Graph, Node, evaluate
+from monotensor.tensors.graph import CONSTANT, Graph, Node
 from monotensor.tensors.ops import View
 from monotensor.tensors.symbolic import Size, at_most, product, same
 from monotensor.tensors.tensor import AnyTensor
@@ -83,7 +84,7 @@ def unpad_weights(graph: Graph, evaluator: Backend) -> Graph:
         packed = node.operands[0].data if node.op is UNPACK else None
         if packed is None or same(packed.size, product(node.shape)):
             return None
-        return t.from_numpy(evaluator.to_numpy(evaluate(node, evaluator, evaluator.from_numpy(packed))).copy())
+        return t.from_numpy(t.values(node).copy())
 
     return rewrite(graph, evaluator, plain)
 
@@ -95,7 +96,7 @@ def _stays_in_cache(right: Node) -> bool:
 
 
 def _pack(t: Rewriter, node: Node) -> AnyTensor | None:
-    if node.op is not Backend.matmul or node.operands[1].op is UNPACK:
+    if node.op is not Backend.matmul or encoded(node.operands[1]).op is UNPACK:
         return None
     (a, b), right = t.operands(node), node.operands[1]
     if not is_constant(right):

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
+
+from numpy.typing import NDArray
 
 from monotensor.codegen.kernels.views import is_constant
 from monotensor.runtime.errors import BoundsError
 from monotensor.tensors.backend import Backend
-from monotensor.tensors.graph import Graph, Node
+from monotensor.tensors.control import SCAN, WHILE
+from monotensor.tensors.graph import Graph, Node, evaluate, in_order
 from monotensor.tensors.ops import Control
 from monotensor.tensors.tensor import AnyTensor
 from monotensor.tensors.tracer import Tracer, identity
@@ -24,7 +27,7 @@ class Rewriter(Tracer):
     def __init__(self, base: Backend, rules: tuple[Rule, ...], planned: Mapping[Node, Plan]) -> None:
         super().__init__(base)
         self._rules, self._planned = rules, planned
-        self._depth = 0  # of control-flow bodies
+        self._around: list[Node] = []  # the control-flow nodes whose bodies are in hand
         self._replaced: dict[object, tuple[Node, AnyTensor]] = {}  # the node keeps its array, and so its key, alive
 
     def record(self, node: Node) -> AnyTensor:
@@ -33,7 +36,7 @@ class Rewriter(Tracer):
             try:
                 better = next((x for rule in self._rules if (x := rule(self, node)) is not None), None)
             except BoundsError:
-                if not self._depth:
+                if not self._around:
                     raise
                 better = None  # the body may never run, so a constant index fails only when it does
             assert better is None or (better.dtype, better.ndim) == (node.dtype, len(node.shape)), f"{node}: {better}"
@@ -42,6 +45,17 @@ class Rewriter(Tracer):
 
     def operands(self, node: Node) -> list[AnyTensor]:
         return [self.tensor(operand) for operand in node.operands]
+
+    @property
+    def in_loop(self) -> bool:
+        return any(node.op in (SCAN, WHILE) for node in self._around)
+
+    def values(self, constant: Node) -> NDArray[Any]:
+        """Those of a node that depends on no input."""
+        values: dict[Node, AnyTensor] = {}
+        for step in in_order([constant]):
+            values[step] = evaluate(step, self.base, *[values[operand] for operand in step.operands])
+        return self.base.to_numpy(values[constant])
 
     def replay(self, graph: Graph, known: Mapping[Node, Node]) -> Graph:
         """The graph under the rules, with some of its inputs replaced."""
@@ -60,12 +74,12 @@ class Rewriter(Tracer):
         assert isinstance(node.op, Control)
         first = node.op.captures_from(**node.attributes)
         captured = dict(enumerate(node.operands[first:], first - len(node.operands)))  # numbered from the end
-        self._depth += 1
+        self._around.append(node)
         bodies = [
             self.replay(body, {body.inputs[at]: x for at, x in captured.items() if is_constant(x)})
             for body in node.attributes["bodies"]
         ]
-        self._depth -= 1
+        self._around.pop()
         used = [at for at in captured if any(b.users[b.inputs[at]] or b.inputs[at] in b.outputs for b in bodies)]
         kept = [(*b.inputs[: len(b.inputs) - len(captured)], *[b.inputs[at] for at in used]) for b in bodies]
         attributes = {**node.attributes, "bodies": tuple(map(Graph, kept, [body.outputs for body in bodies]))}

@@ -22,7 +22,7 @@ def simplify(graph: Graph, evaluator: Backend) -> Graph:
 
 def expand(t: Rewriter, node: Node) -> AnyTensor | None:
     definition = node.op.definition
-    if definition is None or node.op is COPY or isinstance(node.op, Search) or _has_kernel(node):
+    if definition is None or node.op in (COPY, Backend.dequantize) or isinstance(node.op, Search) or _has_kernel(node):
         return None
     return definition(t, *t.operands(node), **node.attributes)
 

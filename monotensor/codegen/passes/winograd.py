@@ -15,6 +15,7 @@ import numpy as np
 
 from monotensor.codegen.kernels.stencils import FROM_TILES, TO_TILES, Matrix
 from monotensor.codegen.memory import typical
+from monotensor.codegen.passes.quantized import stored_type
 from monotensor.codegen.passes.rewrite import Rewriter
 from monotensor.tensors.symbolic import Shape, bounds, ceil_div
 from monotensor.tensors.tensor import AnyTensor
@@ -23,6 +24,7 @@ from monotensor.tensors.windows import Widths, padded, unfolded
 # Points near 1 in size lose a third as many bits as the usual 1 and 2, and these are still exact in binary.
 _POINTS = {2: (0, 1, -1), 4: (0, Fraction(3, 4), Fraction(-3, 4), Fraction(3, 2), Fraction(-3, 2))}
 _TRANSFORM_CYCLES = {2: (60, 50), 4: (300, 240)}  # for one vector of channels of one tile: in, and out
+_TILES = {"float16": (2, 4), "bfloat16": (2,)}  # for narrow weights, which the transforms must leave enough bits
 _CACHED_WEIGHTS = 2 << 20  # bytes of one layer, beyond which its weights are taken to come from memory
 _TYPICAL_IMAGE = 224  # stands for a height or width that is given at run time
 _MARGIN = 1.15  # by which it must win, since its weights are larger and its rounding errors too
@@ -48,9 +50,10 @@ def _floats(rows: Sequence[Sequence[Any]]) -> Matrix:
     return tuple(tuple(map(float, row)) for row in rows)
 
 
-def best_tile(result: Shape, inputs: int) -> int | None:
+def best_tile(result: Shape, weight: AnyTensor) -> int | None:
     """The quickest m for a result of shape (batch, channels, height, width), or None if the direct way is."""
     batch, outputs, height, width = max(bounds(result[0])[0], 1), *[typical(n, _TYPICAL_IMAGE) for n in result[1:]]
+    inputs, narrow = int(weight.shape[1]), stored_type(weight.native)
     vectors_in, vectors_out = ceil_div(inputs, 16), ceil_div(outputs, 16)
 
     def products(count: int, rows: int) -> float:
@@ -59,7 +62,8 @@ def best_tile(result: Shape, inputs: int) -> int | None:
         return float(int(count * inputs * vectors_out) * max(rows, streaming))
 
     costs: dict[int | None, float] = {None: products(9, batch * height * width) / _MARGIN}
-    for m, (before, after) in _TRANSFORM_CYCLES.items():
+    for m in _TILES.get(narrow.name, ()) if narrow is not None else _POINTS:
+        before, after = _TRANSFORM_CYCLES[m]
         tiles = int(batch * ceil_div(height, m) * ceil_div(width, m))
         sums = (m + 2) ** 2 * 3  # each product's sums are started and stored
         costs[m] = products((m + 2) ** 2, tiles) + tiles * int(vectors_in * before + vectors_out * (after + sums))
@@ -76,6 +80,11 @@ def winograd(t: Rewriter, x: AnyTensor, weight: AnyTensor, padding: Widths, size
     windows = unfolded(t, padded(t, x, (1, 2), whole_tiles), (1, 2), (m + 2, m + 2), (m, m), (1, 1))
     tiles = t.apply(TO_TILES, windows, matrix=b)
     filters = t.from_numpy(np.kron(g, g).astype(x.dtype)) @ weight.permute(2, 3, 1, 0).reshape(9, inputs * outputs)
+    if (narrow := stored_type(weight.native)) is not None and np.isfinite(
+        t.values(filters.astype(narrow).native)
+    ).all():
+        filters = filters.astype(narrow).astype(x.dtype)
+        tiles = tiles.astype(narrow).astype(x.dtype) if narrow.name == "bfloat16" and stored_type(x.native) else tiles
     count = tiles.shape[2] * tiles.shape[3] * tiles.shape[4]
     sums = tiles.reshape(points, count, inputs) @ filters.reshape(points, inputs, outputs)
     return t.apply(FROM_TILES, sums.reshape(*tiles.shape[:-1], outputs), matrix=a, size=size)

@@ -2,10 +2,12 @@
 
 from functools import partial
 
+from monotensor.codegen.kernels.narrow import encoded
 from monotensor.codegen.kernels.views import COPY, PADDED, is_constant, stride_of, viewed
 from monotensor.codegen.passes.convolutions import fold_scales, lower_convolutions
 from monotensor.codegen.passes.folding import fold_constants, folding
 from monotensor.codegen.passes.hoisting import hoist_products
+from monotensor.codegen.passes.narrowing import narrow
 from monotensor.codegen.passes.products import merge_siblings
 from monotensor.codegen.passes.pruning import prune_control_flow
 from monotensor.codegen.passes.recovery import recover
@@ -25,7 +27,7 @@ def _expand(t: Rewriter, node: Node) -> AnyTensor | None:
     # One query would leave a tile nearly empty, and one workgroup to read all its keys. Reductions share them out.
     if op is Backend.attention and not same(node.shape[-2], 1):
         return expand(t, node)
-    if op.definition is None or op in (*WINDOWED, COPY) or isinstance(op, Search):
+    if op.definition is None or op in (*WINDOWED, COPY, Backend.dequantize) or isinstance(op, Search):
         return None
     return op.definition(t, *t.operands(node), **node.attributes)
 
@@ -61,7 +63,7 @@ def _weighted_mean(t: Rewriter, node: Node) -> AnyTensor | None:
 
 def _plain_weights(t: Rewriter, node: Node) -> AnyTensor | None:
     """A product reads a weight where it lies, by rows or by columns, unless that takes divisions."""
-    if node.op is Backend.matmul and is_constant(right := node.operands[1]):
+    if node.op is Backend.matmul and is_constant(right := node.operands[1]) and encoded(right) is right:
         strides = [stride_of(right, axis) for axis in (-2, -1) if not same(right.shape[axis], 1)]
         if any(same(stride, -1) for stride in strides) and right.op is not Backend.full:
             return t.matmul(t.tensor(node.operands[0]), t.apply(COPY, t.tensor(right)))
@@ -100,6 +102,7 @@ PASSES = (
     partial(lower_convolutions, tiled=False),
     hoist_products,
     merge_siblings,
+    partial(narrow, on_gpu=True),
     lambda graph, evaluator: rewrite(graph, evaluator, folding(graph), _plain_weights, _weighted_mean),
     lambda graph, evaluator: rewrite(graph, evaluator, _virtual_padding),  # last: other passes would take it for a view
 )

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from monotensor.codegen.cpu.llvm.dots import render_dot
 from monotensor.codegen.cpu.llvm.writer import Module, Operand
 from monotensor.codegen.loops import ir
 from monotensor.codegen.loops.ir import Buffer, Register
@@ -141,7 +142,9 @@ class _Renderer:
                 )
             case "select":
                 return f.select(*given)
-            case "bitcast":
+            case "dot":
+                return render_dot(f, given[0], given[1], given[2], operands[1].dtype)
+            case "bitcast" | "regroup":
                 return f.cast("bitcast", given[0], kind)
             case "convert":
                 return self.convert(given[0], source, result)

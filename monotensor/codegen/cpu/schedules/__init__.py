@@ -7,7 +7,7 @@ from monotensor.codegen.cpu.schedules.calls import schedule_call
 from monotensor.codegen.cpu.schedules.decoding import schedule_decoding
 from monotensor.codegen.cpu.schedules.fourier import schedule_fourier
 from monotensor.codegen.cpu.schedules.maps import schedule_map
-from monotensor.codegen.cpu.schedules.product import schedule_product
+from monotensor.codegen.cpu.schedules.product import fitted, schedule_product
 from monotensor.codegen.cpu.schedules.reductions import schedule_reduce
 from monotensor.codegen.cpu.schedules.scans import schedule_scan
 from monotensor.codegen.cpu.schedules.scatter import schedule_scatter
@@ -39,7 +39,7 @@ class Scheduled:
 
 
 def schedule(kernel: Kernel, target: Target) -> Scheduled:
-    k = Builder(target)
+    k = Builder(fitted(target, kernel) if isinstance(kernel, Product) else target)
     reader = Reader(k, kernel)
     match kernel:
         case Product():

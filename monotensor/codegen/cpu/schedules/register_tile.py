@@ -1,12 +1,17 @@
 """The inner loop of a product: a few rows by a few vectors of sums, held in registers along the whole depth."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import zip_longest
 
-from monotensor.codegen.kernels.formula import Element, Lookup, Write, offsets, walk
+from monotensor.codegen.cpu.schedules.dots import Dot
+from monotensor.codegen.kernels.formula import Apply, Element, Expr, Lookup, Write, offsets, walk
 from monotensor.codegen.kernels.kinds import Product
-from monotensor.codegen.kernels.views import PANEL, Axis, extents, nest
+from monotensor.codegen.kernels.narrow import PER_WORD
+from monotensor.codegen.kernels.views import PANEL, Axis, divisors, extents, nest
 from monotensor.codegen.loops.builder import Builder, Cell, Value
 from monotensor.codegen.loops.ir import Buffer
 from monotensor.codegen.loops.reading import Reader
@@ -20,13 +25,46 @@ _SUMS_IN_FLIGHT = 4  # the latency of a multiply-add, in cycles
 _SHORT_LOOP = 4  # steps that are written out, since a loop would cost as much as they do
 _SMALL_BYTES = 128 * 1024  # a right operand up to this size is in cache, or too short for prefetching to matter
 _TALL = 4  # rows, from which a tile has loads to spare
+_BYTES_AHEAD = 2048  # of a narrow weight that few rows stream
 _ROWS_AHEAD = 16  # of an operand that is not packed: enough to cover the latency of memory
+
+
+@dataclass(frozen=True, eq=False)
+class Operands:
+    """How the inner loop walks a product's operands. One of its steps takes `unit` of the depth: a word, if any."""
+
+    runs: list[Size]  # the depth as a nest: a convolution's left operand has a stride only along a row of its window
+    unit: int
+    dot: Dot | None
+    right: Expr
+    stored: Element | None  # what the right operand is read from
+    scales: Expr | None  # which multiply the sums of each `group` of the depth
+    group: int
+
+    @staticmethod
+    def of(k: Builder, kernel: Product) -> Operands:
+        runs = list(nest(offsets(kernel.left)[-1], kernel.depth) or (kernel.depth.extent,))
+        right, scales, group = kernel.right, None, 0
+        if isinstance(right, Apply) and right.name == "multiply":
+            group = int(divisors(offsets(right.parts[1]), kernel.depth)[0])
+            right, scales = right.parts if len(runs) == 1 or same(runs[-1] % group, 0) else (right, None)
+        unit = _per_word(kernel) if same(runs[-1] % _per_word(kernel), 0) and not group % _per_word(kernel) else 1
+        return Operands(runs, unit, Dot.of(k, kernel) if unit > 1 else None, right, _stored(kernel), scales, group)
+
+
+def _stored(kernel: Product) -> Element | None:
+    return next((x for x in walk(kernel.right) if isinstance(x, Element)), None)
+
+
+def _per_word(kernel: Product) -> int:
+    names = [x.name.removesuffix("_of") for x in walk(kernel.right) if isinstance(x, Apply)]
+    return max((PER_WORD.get(name, 1) for name in names), default=1)
 
 
 def _is_small(kernel: Product) -> bool:
     batches = [each.extent for each in kernel.axes if each in kernel.right.axes]
     elements = product(batches) * kernel.depth.extent * kernel.column.extent
-    return at_most(elements * kernel.right.dtype.itemsize, _SMALL_BYTES)
+    return at_most(elements * (_stored(kernel) or kernel.right).dtype.itemsize, _SMALL_BYTES * _per_word(kernel))
 
 
 def in_turn(kernel: Product, step: Size, steps: Size) -> Size:
@@ -61,53 +99,93 @@ class RegisterTile:
     column: Size
     vectors: list[Strip]
     progress: Progress | None
+    operands: Operands
+    staged: Buffer | None  # the tile's rows of the left operand, as a dot takes them
+
+    @property
+    def steps(self) -> Size:
+        return ceil_div(self.kernel.depth.extent, self.operands.unit)
 
     def into(self, sums: Buffer) -> None:
         """Leave the tile's sums in a buffer that has a panel's width for each row."""
-        k, depth = self.k, self.kernel.depth.extent
-        # A convolution's left operand has a stride only within each row of its window, so the depth is a nest.
-        outermost, *inner = nest(offsets(self.kernel.left)[-1], self.kernel.depth) or (depth,)
+        k, (*runs, run), unit, scales = self.k, self.operands.runs, self.operands.unit, self.operands.scales
+        outermost, *inner = (self.steps,) if self.staged or scales else (*runs, run // unit)
         places = [offset * PANEL + vector.start for offset in range(self.rows) for vector in self.vectors]
-        if at_most(depth, _LONG_DEPTH) or sums.dtype.kind != "f":
+        if scales is None and (at_most(self.kernel.depth.extent, _LONG_DEPTH) or sums.dtype.kind != "f"):
             for at, total in zip(places, self.accumulate(0, [outermost, *inner]), strict=True):
                 k.store(sums, at, total)
             return
         for at in places:
             k.store(sums, at, k.constant(0, sums.dtype, self.vectors[0].lanes))
-        size = max(_DEPTH_BLOCK // max(bounds(product(inner))[1], 1), 1)
+        size = max(
+            (_DEPTH_BLOCK if scales is None else self.operands.group // unit) // max(bounds(product(inner))[1], 1), 1
+        )
         with k.loop(ceil_div(outermost, size)) as block:
-            steps = 1 if size == 1 else minimum(size, outermost - block * size)
-            for at, total in zip(places, self.accumulate(block * size * product(inner), [steps, *inner]), strict=True):
-                k.store(sums, at, k.load(sums, at, total.lanes) + total)
+            steps = size if same(outermost % size, 0) else minimum(size, outermost - block * size)
+            totals = self.accumulate(block * size * product(inner), [steps, *inner])
+            factors = self.across(scales, block * size * unit) * self.rows if scales else []
+            for at, total, factor in zip_longest(places, totals, factors):
+                earlier = k.load(sums, at, total.lanes)
+                k.store(sums, at, earlier + total if factor is None else k.mul_add(total, factor, earlier))
+
+    def across(self, expr: Expr, depth: Size) -> list[Value]:
+        """A formula of the right operand along the tile's columns. Narrow panels are padded, so they need no mask."""
+        kernel, place = self.kernel, self.place | {self.kernel.depth: depth}
+        padded = kernel.packed and not isinstance(kernel.right, Element)
+        strips = [Strip(self.column + x.start, x.lanes, None if padded else x.mask) for x in self.vectors]
+        return [self.reader.at(place, kernel.column, strip).value(expr) for strip in strips]
 
     def accumulate(self, first: Size, counts: list[Size]) -> list[Value]:
         """The sums over nested loops of the depth, from its step `first`."""
         k, dtype, size = self.k, self.kernel.left.dtype, self.rows * len(self.vectors)
         # Very few sums would each wait for their last step, so then several steps at once go into sums apart.
         ways = 1 if dtype.kind != "f" or at_most(self.kernel.depth.extent, 16) else max(_SUMS_IN_FLIGHT // size, 1)
-        sets = [[Cell(k.constant(0, dtype, self.vectors[0].lanes)) for _ in range(size)] for _ in range(ways)]
+        dot, turns = self.operands.dot, not counts[1:] and same(counts[0], self.steps)
+        lanes = k.target.lanes(dtype) if dot else self.vectors[0].lanes
+        sets = [[Cell(k.constant(0, dtype, lanes)) for _ in range(size)] for _ in range(ways)]
         with ExitStack() as loops:
             start = first + flatten([*[loops.enter_context(k.loop(count)) for count in counts[:-1]], 0], counts)
             for way, step in _unrolled(k, counts[-1], ways):
                 at = start + step
-                self.multiply(at if counts[1:] else in_turn(self.kernel, at, self.kernel.depth.extent), sets[way])
+                self.multiply(in_turn(self.kernel, at, self.steps) if turns else at, sets[way])
                 self.prefetch(at)
                 self.prefetch_epilogue(at)
-        return [sum((cell.value for cell in cells[1:]), cells[0].value) for cells in zip(*sets, strict=True)]
+        totals = [sum((cell.value for cell in cells[1:]), cells[0].value) for cells in zip(*sets, strict=True)]
+        return totals if dot is None else list(map(dot.by_column, totals))
 
     def multiply(self, step: Size, sums: list[Cell]) -> None:
         """One step of the depth, which loads each vector of the right operand once for all rows."""
-        kernel, place, cells = self.kernel, self.place | {self.kernel.depth: step}, iter(sums)
-        strips = [Strip(self.column + vector.start, vector.lanes, vector.mask) for vector in self.vectors]
-        right = [self.reader.at(place, kernel.column, strip).value(kernel.right) for strip in strips]
+        kernel, unit = self.kernel, self.operands.unit
+        if self.operands.dot is not None:
+            self.multiply_words(self.operands.dot, step * unit, sums)
+            return
+        for depth in (step * unit + field for field in range(unit)):
+            right, cells = self.across(self.operands.right, depth), iter(sums)
+            for offset in range(self.rows):
+                left = self.reader.at(self.place | {kernel.depth: depth, kernel.row: self.row + offset}).value(
+                    kernel.left
+                )
+                for weights, cell in zip(right, cells, strict=False):
+                    cell.value = self.k.mul_add(left, weights, cell.value)
+
+    def multiply_words(self, dot: Dot, depth: Size, sums: list[Cell]) -> None:
+        k, kernel, cells = self.k, self.kernel, iter(sums)
+        right = list(map(dot.weights, self.across(self.operands.right.parts[0], depth)))
         for offset in range(self.rows):
-            left = self.reader.at(place | {kernel.row: self.row + offset}).value(kernel.left)
+            if self.staged is None:
+                point = self.reader.at(self.place | {kernel.depth: depth, kernel.row: self.row + offset})
+                steps = dot.prepared(
+                    k.load(self.reader.buffers[dot.left.buffer], point.offset(dot.left.offset), dot.steps)
+                )
+            else:
+                steps = k.load(self.staged, offset * kernel.depth.extent + depth, dot.steps)
+            left = dot.spread(steps)
             for weights, cell in zip(right, cells, strict=False):
-                cell.value = self.k.mul_add(left, weights, cell.value)
+                cell.value = dot.added(cell.value, left, weights)
 
     def prefetch(self, step: Size) -> None:
-        k, kernel, right = self.k, self.kernel, self.kernel.right
-        if not isinstance(right, Element) or _is_small(kernel):
+        k, kernel, right = self.k, self.kernel, self.operands.stored
+        if right is None or _is_small(kernel) or k.target.compact:
             return
         buffer, line = self.reader.buffers[right.buffer], ALIGNMENT // right.dtype.itemsize
 
@@ -116,21 +194,28 @@ class RegisterTile:
 
         if not kernel.packed:  # short pieces of rows, which the processor does not take for a stream
             for vector in self.vectors[:: max(line // self.vectors[0].lanes, 1)]:
-                k.prefetch(buffer, offset(step + _ROWS_AHEAD, self.column + vector.start))
+                k.prefetch(buffer, offset((step + _ROWS_AHEAD) * self.operands.unit, self.column + vector.start))
         elif self.progress is not None and self.rows > 2 and not at_most(kernel.row.extent, k.target.tile_rows):
             # The next panel, evenly over all steps of the task; after the last come the next kernel's weights.
             # A tile of fewer rows is short of loads as it is.
             pace = ceil_div(PANEL, maximum(self.progress.down, 2) * self.progress.across)
             pace = pace if isinstance(pace, int) else k.bind(k.size(pace), PANEL + 1)
-            done = self.progress.number * kernel.depth.extent + step
-            ahead = offset(kernel.depth.extent, self.column) + done * pace
+            done = self.progress.number * self.steps + step
+            ahead = offset(self.steps * self.operands.unit, self.column) + done * pace
             lines = min(bounds(ceil_div(pace, line))[1], max(PANEL // (2 * self.progress.across * line), 1))
             for number in range(lines):
                 k.prefetch(buffer, ahead + pace * number // lines)
+        elif right is not kernel.right:  # decoding leaves too few loads in flight to keep the memory busy
+            for vector in self.vectors[:: max(line // self.vectors[0].lanes, 1)]:
+                k.prefetch(
+                    buffer,
+                    offset(step * self.operands.unit, self.column + vector.start)
+                    + _BYTES_AHEAD // right.dtype.itemsize,
+                )
 
     def prefetch_epilogue(self, step: Size) -> None:
         """The lines that the epilogue will touch, evenly over the steps."""
-        k, kernel, depth = self.k, self.kernel, self.kernel.depth.extent
+        k, kernel, depth = self.k, self.kernel, self.steps
         line = ALIGNMENT // kernel.left.dtype.itemsize
         across = max(len(self.vectors) * self.vectors[0].lanes // line, 1)
         spread = isinstance(depth, int) and self.rows >= _TALL and self.rows * across <= depth <= _DEPTH_BLOCK

@@ -1,0 +1,128 @@
+"""Lays a narrow weight out for the kernels: in as few bits as its values need, with its scales in groups."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from monotensor.codegen.kernels.narrow import FIELDS, PER_WORD, WIDEN
+from monotensor.codegen.kernels.views import PACK, UNPACK
+from monotensor.codegen.passes.quantized import Quantized, narrowest
+from monotensor.codegen.passes.rewrite import Rewriter
+from monotensor.tensors.dtypes import DType, bfloat16, is_half
+from monotensor.tensors.graph import Node
+from monotensor.tensors.tensor import AnyTensor
+
+Array: TypeAlias = NDArray[Any]
+
+_LEAST_GROUP = 8  # steps of depth: a scale for fewer would take as much room as it saves
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """A matrix `(values - zero) * scales`, whose rows are the depth. Each row of scales serves `group` of them."""
+
+    values: Array
+    scales: Array
+    group: int
+    zero: Array | None  # of each column, where taking it off would leave more than a byte
+
+    @staticmethod
+    def of(t: Rewriter, parts: Quantized) -> Weight | None:
+        """None if the kernels have no form for it."""
+        values, rank = t.values(parts.values.native), parts.values.ndim
+        scales, zero = (np.array(t.values(narrowest(x).native), ndmin=rank, copy=None) for x in parts[1:])
+        depth, rest = values.shape[-2], None
+        changes = np.flatnonzero((scales[..., 1:, :] != scales[..., :-1, :]).any((*range(rank - 2), -1))) + 1
+        group = math.gcd(*changes.tolist()) or depth
+        if group < min(_LEAST_GROUP, depth) or (values.itemsize > 1 and not is_half(values.dtype)):
+            return None
+        if values.dtype == np.uint8 or zero.any():
+            centred, middle = values.astype(np.int16) - zero, 128 * (values.dtype == np.uint8)
+            if centred.min() < -128 or centred.max() > 127:
+                centred, rest = values.astype(np.int16) - middle, zero.astype(np.int32) - middle
+            values = centred.astype(np.int8)
+        if rest is not None and (rest.shape[-2] > 1 or group < depth):
+            return None
+        return Weight(values, scales[..., ::group, :], group, rest)
+
+    @property
+    def is_grouped(self) -> bool:
+        return bool(self.group < self.values.shape[-2])
+
+    def element(self) -> str:
+        small = self.values.dtype == np.int8 and self.values.min() >= -8 and self.values.max() <= 7
+        return "int4" if small else self.values.dtype.name
+
+
+def _in_words(values: Array, element: str) -> Array:
+    *batch, depth, _ = values.shape
+    count = PER_WORD[element]
+    whole = np.pad(values.swapaxes(-1, -2), [*[(0, 0)] * (len(batch) + 1), (0, -depth % count)])
+    if element == "int4":
+        whole = whole[..., ::2] & 15 | whole[..., 1::2] << 4
+    return np.ascontiguousarray(whole).view(np.int32).swapaxes(-1, -2)
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """An array in a program's weights: in "panels", or else by "rows" or by "columns"."""
+
+    stored: Array
+    shape: tuple[int, ...]
+    layout: str
+
+    @staticmethod
+    def of(t: Rewriter, array: Array, layout: str) -> Matrix:
+        if layout == "panels":
+            return Matrix(t.values(Node(PACK, (t.from_numpy(array).native,), {}, (), array.dtype)), array.shape, layout)
+        return Matrix(np.ascontiguousarray(array if layout == "rows" else array.mT), array.shape, layout)
+
+    def view(self, t: Rewriter) -> AnyTensor:
+        x = t.from_numpy(self.stored)
+        return t.apply(UNPACK, x, shape=self.shape) if self.layout == "panels" else x if self.layout == "rows" else x.mT
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """A weight as a program holds it. Its `cells` are words of `element`s, or without one, the values themselves."""
+
+    cells: Matrix
+    element: str | None
+    depth: int
+    scales: Matrix
+    group: int
+
+    @staticmethod
+    def of(t: Rewriter, weight: Weight, element: str | None, layout: str, half_scales: bool) -> Stored:
+        scales, values = weight.scales, weight.values
+        if weight.is_grouped:
+            scales = np.broadcast_to(scales, (*values.shape[:-2], scales.shape[-2], values.shape[-1]))
+            if half_scales and np.array_equal(scales.astype(bfloat16()), scales):
+                scales = scales.astype(bfloat16())
+        cells = Matrix.of(t, values if element is None else _in_words(values, element), layout)
+        factors = Matrix.of(t, scales, layout if weight.is_grouped else "rows")
+        return Stored(cells, element, values.shape[-2], factors, weight.group)
+
+    def values(self, t: Rewriter, dtype: DType) -> AnyTensor:
+        cells = self.cells.view(t)
+        return widened(
+            t, t.apply(FIELDS, cells, element=self.element, depth=self.depth) if self.element else cells, dtype
+        )
+
+    def factors(self, t: Rewriter, dtype: DType) -> AnyTensor | None:
+        """The scale of each value, or of each column if they are not in groups. None if all are 1."""
+        scales = self.scales.view(t)
+        if self.group >= self.depth:
+            return None if (self.scales.stored == 1).all() else scales
+        *batch, groups, columns = scales.shape
+        spread = scales[..., None, :].broadcast_to((*batch, groups, self.group, columns))
+        return widened(t, spread.reshape(*batch, groups * self.group, columns)[..., : self.depth, :], dtype)
+
+
+def widened(t: Rewriter, x: AnyTensor, dtype: DType) -> AnyTensor:
+    return x if x.dtype == dtype else t.apply(WIDEN, x, dtype=dtype)
