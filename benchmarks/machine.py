@@ -13,11 +13,12 @@ from benchmarks.timing import wait_until_quiet
 
 CHAINS = 12  # independent sums: enough to hide FMA latency on two ports, few enough for sixteen registers
 BEYOND_CACHE = 2**29  # bytes
+STREAMS = (1, 3, 6)  # places that a thread reads from at once: one core may need several to keep the memory busy
 I32, I64 = ir.IntType(32), ir.IntType(64)
 
 
-def _define(module: ir.Module, name: str, lanes: int, reads: bool) -> None:
-    """Define `name(data, steps, passes)`. Each step adds to every chain a product, or else a vector read from data."""
+def _define(module: ir.Module, name: str, lanes: int, streams: int) -> None:
+    """Define `name(data, steps, passes)`. Each step adds to every chain a vector from a stream, or else a product."""
     vector = ir.VectorType(ir.FloatType(), lanes)
     function = ir.Function(module, ir.FunctionType(vector.element, [vector.as_pointer(), I64, I64]), name)
     data, steps, passes = function.args
@@ -29,9 +30,11 @@ def _define(module: ir.Module, name: str, lanes: int, reads: bool) -> None:
 
     builder.position_at_end(loop)
     counter, step, sums = builder.phi(I64), builder.phi(I64), [builder.phi(vector) for _ in range(CHAINS)]
-    if reads:
-        start = builder.gep(data, [builder.mul(step, I64(CHAINS))])
-        updated = [builder.fadd(old, builder.load(builder.gep(start, [I64(at)]))) for at, old in enumerate(sums)]
+    if streams:
+        each = CHAINS // streams
+        starts = [builder.mul(builder.add(builder.mul(steps, I64(n)), step), I64(each)) for n in range(streams)]
+        places = [builder.gep(data, [builder.add(start, I64(at))]) for start in starts for at in range(each)]
+        updated = [builder.fadd(old, builder.load(place)) for old, place in zip(sums, places, strict=True)]
     else:
         fma = ir.Function(module, ir.FunctionType(vector, [vector] * 3), f"llvm.fmuladd.v{lanes}f32")
         updated = [builder.call(fma, [old, factor, factor]) for old in sums]
@@ -63,8 +66,9 @@ class Machine:
         self._lanes = 16 if features.get("avx512f") else 8 if features.get("avx") else 4
 
         module = ir.Module()
-        _define(module, "multiply", self._lanes, reads=False)
-        _define(module, "stream", self._lanes, reads=True)
+        _define(module, "multiply", self._lanes, streams=0)
+        for streams in STREAMS:
+            _define(module, f"read{streams}", self._lanes, streams)
         target = llvm.Target.from_default_triple().create_target_machine(self.cpu, features.flatten(), opt=2)
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(str(module)), target)
         self._engine.finalize_object()
@@ -78,7 +82,8 @@ class Machine:
         step_bytes = 4 * self._lanes * CHAINS * self.threads
         steps = max(size // step_bytes, 1)
         passes = max(BEYOND_CACHE // (steps * step_bytes), 1)
-        seconds = self._best("stream", [self._buffer(steps) for _ in range(self.threads)], steps, passes)
+        buffers = [self._buffer(steps) for _ in range(self.threads)]
+        seconds = min(self._best(f"read{streams}", buffers, steps, passes) for streams in STREAMS)
         return steps * step_bytes * passes / seconds
 
     def _buffer(self, steps: int) -> np.ndarray:

@@ -129,10 +129,6 @@ def entry_points(model: SmolLM) -> dict[str, Any]:
     return {"prefill": (model.prefill, tokens), "decode": (model.decode, mt.Spec((), "int64"))}
 
 
-def narrow(precision: str) -> str | None:
-    return None if precision == "float32" else precision
-
-
 # Parts of the checkpoint's keys, and ours for them.
 NAMES = {
     "model.": "",
@@ -288,7 +284,7 @@ def main() -> None:
         mt.set_backend(options.backend)
         sampler, model = Sampler(options.temperature, seed=options.seed), load(options.model, options.context)
         start = time.perf_counter()
-        program = mt.specialize(entry_points(model), precision=narrow(options.precision))
+        program = mt.specialize(entry_points(model), precision=options.precision)
         print(f"Specialised in {time.perf_counter() - start:.1f} s\n", file=sys.stderr)
         if options.save:
             print("Wrote", program.save(options.save, name="smollm"))
