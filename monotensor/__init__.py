@@ -17,6 +17,7 @@ from monotensor.runtime.errors import (
     ShapeError,
     TraceError,
 )
+from monotensor.tensors import dtypes as _dtypes
 from monotensor.tensors import fft, random
 from monotensor.tensors.backend import Backend, TableBackend
 from monotensor.tensors.contract import BoolTensorOps, FloatTensorOps, IntTensorOps, ModuleOps
@@ -27,6 +28,7 @@ from monotensor.tensors.dtypes import (
     Int,
     complex64,
     complex128,
+    float16,
     float32,
     float64,
     int8,
@@ -239,6 +241,8 @@ if TYPE_CHECKING:
     from monotensor.transforms.kernel import Kernel, kernel
     from monotensor.transforms.specialize import specialize
     from monotensor.transforms.specialized import Specialized
+
+    bfloat16: _dtypes.DType
 else:
     # The compiler is imported when it is first asked for, which keeps `import monotensor` quick.
     _LATE = {
@@ -254,6 +258,8 @@ else:
     }
 
     def __getattr__(name):
+        if name == "bfloat16":
+            return _dtypes.bfloat16()
         if name == "distributed":
             return importlib.import_module("monotensor.distributed")
         if name not in _LATE:
@@ -324,6 +330,7 @@ __all__ = [
     "atanh",
     "attention",
     "available_backends",
+    "bfloat16",
     "bincount",
     "bitcast",
     "bitwise_and",
@@ -386,6 +393,7 @@ __all__ = [
     "fit",
     "flatten",
     "flip",
+    "float16",
     "float32",
     "float64",
     "floor",

@@ -14,6 +14,7 @@ def _rows(name: str) -> list[str]:
     for operation, dtypes in kind.lacks.items():
         by_types.setdefault(", ".join(map(str, dtypes)), []).append(f"`{operation}`")
     missing = [*[f"{', '.join(operations)} of {dtypes}" for dtypes, operations in by_types.items()], *kind.limits]
+    missing += [] if kind.has_bfloat16 else ["bfloat16"]
     return [f"| `{name}` | {each} |" for each in missing or ["Nothing"]]
 
 

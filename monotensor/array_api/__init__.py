@@ -39,7 +39,7 @@ empty, empty_like = zeros, zeros_like
 _AS_OURS = """
     abs acos acosh add all any argmax argmin argsort asarray asin asinh atan atan2 atanh bitwise_and bitwise_invert
     bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor broadcast_to ceil clip complex64 complex128 conj
-    copysign cos cosh count_nonzero diff divide equal exp expm1 flip float32 float64 floor floor_divide
+    copysign cos cosh count_nonzero diff divide equal exp expm1 flip float16 float32 float64 floor floor_divide
     from_dlpack greater greater_equal hypot imag int8 int16 int32 int64 isfinite isinf isnan less less_equal log log1p
     log2 log10 logaddexp logical_and logical_not logical_or logical_xor matmul matrix_transpose max maximum mean
     meshgrid min minimum multiply negative nonzero not_equal pow real reciprocal remainder repeat roll round sign
@@ -47,3 +47,9 @@ _AS_OURS = """
     triu trunc uint8 uint16 uint32 uint64 unstack var vecdot where
 """
 globals().update({name: getattr(_mt, name) for name in _AS_OURS.split()})
+
+
+def __getattr__(name: str) -> object:
+    if name != "bfloat16":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _mt.bfloat16

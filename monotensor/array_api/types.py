@@ -7,7 +7,18 @@ import numpy as np
 
 from monotensor.runtime.errors import DTypeError
 from monotensor.tensors.backend import Backend
-from monotensor.tensors.dtypes import ELEMENTS, DType, as_dtype, complex_like, promote
+from monotensor.tensors.dtypes import (
+    ELEMENTS,
+    INEXACT,
+    DType,
+    as_dtype,
+    complex_like,
+    float_info,
+    is_half,
+    kind_of,
+    promote,
+    working,
+)
 from monotensor.tensors.functions.operands import LARGEST_RANK, is_tensor, promoted
 from monotensor.tensors.interchange import asarray
 from monotensor.tensors.selection import BackendLike, get_backend
@@ -42,15 +53,19 @@ def result_type(*arrays_and_dtypes: Any) -> DType:
 
 def can_cast(from_: DType | AnyTensor, to: DType, /) -> bool:
     source, target = _dtype(from_), as_dtype(to)
-    return any({source.kind, target.kind} <= set(kinds) for kinds in ("b", "iu", "fc")) and np.can_cast(source, target)
+    if {kind_of(source), kind_of(target)} <= set(INEXACT):
+        return promote(source, target) == target
+    return kind_of(source) is kind_of(target) and np.can_cast(source, target)
 
 
 def isdtype(dtype: DType, kind: Any) -> bool:
-    return np.isdtype(dtype, kind)
+    if isinstance(kind, tuple):
+        return any(isdtype(dtype, each) for each in kind)
+    return np.isdtype(working(as_dtype(dtype)), kind) if isinstance(kind, str) else as_dtype(dtype) == as_dtype(kind)
 
 
 def finfo(type: DType | AnyTensor, /) -> FloatInfo:
-    info = np.finfo(_dtype(type))
+    info = float_info(_dtype(type))
     return FloatInfo(info.bits, float(info.eps), float(info.max), float(info.min), float(info.tiny), info.dtype)
 
 
@@ -78,5 +93,6 @@ class Info:
 
     def dtypes(self, *, device: BackendLike | None = None, kind: Any = None) -> dict[str, DType]:
         widest = get_backend(device).widest_float
-        held = [x for x in ELEMENTS if x.kind not in "fc" or np.finfo(x).bits <= 8 * widest.itemsize]
+        standard = [x for x in ELEMENTS if not is_half(x)]  # the standard allows no others here
+        held = [x for x in standard if x.kind not in "fc" or np.finfo(x).bits <= 8 * widest.itemsize]
         return {dtype.name: dtype for dtype in held if kind is None or isdtype(dtype, kind)}

@@ -12,6 +12,7 @@ from monotensor.runtime.signature import ArrayInfo, Signature, StateInfo
 from monotensor.runtime.status import FIRST_GUARD
 
 _TYPES = {"bool": "bool", "float32": "float", "float64": "double", "complex64": "float", "complex128": "double"}
+_HALVES = {"float16": "0x3C00", "bfloat16": "0x3F80"}  # which C has as their bits; these are the bits of 1
 _BUILD = {
     "linux": "cc example.c -L. -l{name} -pthread -lm -Wl,-rpath,'$ORIGIN' -o example && ./example",
     "macos": "cc example.c -L. -l{name} -Wl,-rpath,@loader_path -o example && ./example",
@@ -25,7 +26,7 @@ _WINDOWS_HEAP = """
 
 
 def _element(info: ArrayInfo) -> str:
-    return _TYPES.get(info["dtype"], f"{info['dtype']}_t")
+    return "uint16_t" if info["dtype"] in _HALVES else _TYPES.get(info["dtype"], f"{info['dtype']}_t")
 
 
 def _parts(info: ArrayInfo) -> int:
@@ -102,13 +103,15 @@ class _Entry:
             lines.append(f"{_element(info)} *{variable} = allocate(count_{variable} * sizeof *{variable});")
             if variable in self.inputs:
                 value = {"b": "true", "f": "(i % 7 + 1) / 8.0f"}.get(info["dtype"][0], "0")
+                value = _HALVES.get(info["dtype"], value)
                 lines.append(f"for (size_t i = 0; i < count_{variable}; i++) {variable}[i] = {value};")
         lines.append(f"void *workspace = allocate({self.stem}_workspace_bytes({', '.join(sizes)}));")
         lines += ["", _listed(f"check({self.stem}_run", ["state", "workspace", *sizes, *arrays], ");"), ""]
-        for variable in self.outputs:
+        for variable, info in self.outputs.items():
+            shown = '" 0x%04X", (unsigned)' if info["dtype"] in _HALVES else '" %.9g", (double)'
             lines += [
                 f'printf("{self.signature["name"]} {variable}:");',
-                f'for (size_t i = 0; i < count_{variable} && i < 8; i++) printf(" %.9g", (double){variable}[i]);',
+                f"for (size_t i = 0; i < count_{variable} && i < 8; i++) printf({shown}{variable}[i]);",
                 'printf("\\n");',
             ]
         lines += [f"free({variable});" for variable in ("workspace", *arrays)]
@@ -142,6 +145,7 @@ def header(manifest: dict[str, Any]) -> str:
  *
  * The caller owns every buffer. Arrays are dense and row-major, and an output overlaps no other array.
  * A complex element is its real part and then its imaginary part.
+ * A float16 or bfloat16 element is its bits, as a uint16_t.
  * Calls may run at the same time if each has its own workspace and state.
  */
 #ifndef MONOTENSOR_{name}_H

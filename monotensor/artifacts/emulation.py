@@ -27,7 +27,15 @@ from monotensor.codegen.target import Target, platform_of
 from monotensor.runtime import status
 from monotensor.runtime.artifact import MANIFEST, read_manifest
 from monotensor.runtime.errors import BackendError, BoundsError, ShapeError
-from monotensor.runtime.signature import Array, Signature, as_array, bind_arguments, bind_sizes, state_views
+from monotensor.runtime.signature import (
+    Array,
+    Signature,
+    as_array,
+    bind_arguments,
+    bind_sizes,
+    dtype_named,
+    state_views,
+)
 from monotensor.runtime.trees import put_together
 
 _PROGRAMS = {
@@ -169,7 +177,9 @@ class EmulatedSession:
         shapes = [np.zeros(len(info["shape"]), np.int64) for info in signature["outputs"]]
         if code := self._call(f"{stem}_output_shapes", *sizes, *shapes):
             raise ShapeError(f"{signature['name']} refuses the sizes {sizes} with status {code}")
-        outputs = [np.zeros(shape, info["dtype"]) for shape, info in zip(shapes, signature["outputs"], strict=True)]
+        outputs = [
+            np.zeros(shape, dtype_named(x["dtype"])) for shape, x in zip(shapes, signature["outputs"], strict=True)
+        ]
         workspace = np.full(self._call(f"{stem}_workspace_bytes", *sizes), 0xFF, np.uint8)
         code = self._call(f"{stem}_run", self._state, workspace, *sizes, *inputs, *outputs)
         if code != status.OK:

@@ -16,6 +16,9 @@ const dataOf = (value) => (isTensor(value) ? value.data : value);
 function typed(data, info) {
   const kind = kindOf(data);
   if (kind === info.array) return data;
+  if (info.dtype.endsWith("float16")) {
+    throw new TypeError(`${info.name} must be a Uint16Array with the bits of its ${info.dtype} values, not ${kind}`);
+  }
   const floats = info.dtype.startsWith("float");
   const list = ["number", "bigint", "boolean"].includes(kind) ? [data] : data;
   if (!Array.isArray(list) && (floats || !/^(Big)?(Int|Uint)\d+(Clamped)?Array$/.test(kind))) {

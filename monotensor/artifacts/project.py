@@ -74,6 +74,12 @@ def _wheel_tag(package: Path) -> str | None:
     return _WHEEL_TAGS.get(manifest.get("platform", "x86_64-linux"))  # the only one before manifests named it
 
 
+def _has_bfloat16(package: Path) -> bool:
+    manifest = json.loads((package / MANIFEST).read_bytes())
+    arrays = [x for entry in manifest["entries"] for x in (*entry["inputs"], *entry["outputs"])]
+    return any(x["dtype"] == "bfloat16" for x in (*arrays, *manifest["state"]))
+
+
 def update_project(folder: Path, name: str) -> None:
     """Add an artifact. The distribution keeps the name of the first, so that pip sees an update of the same one.
 
@@ -86,7 +92,8 @@ def update_project(folder: Path, name: str) -> None:
     if names := [each for each in tags if tags[each] in (tag, "any")]:
         packages = [package for each in names for package in (each, f"{each}._runtime")]
         on_gpu = [f"{each}._runtime.gpu" for each in names if tags[each] == "any"]
-        lists = {"packages": packages + on_gpu, "dependencies": ["numpy>=2.0", *[WGPU] * bool(on_gpu)]}
+        extras = [WGPU] * bool(on_gpu) + ["ml_dtypes>=0.5"] * any(_has_bfloat16(folder / each) for each in names)
+        lists = {"packages": packages + on_gpu, "dependencies": ["numpy>=2.0", *extras]}
         body = _BODY.format(name=names[0], tag=tag, **{key: json.dumps(x) for key, x in lists.items()}).encode()
         write_atomically(folder / PROJECT, _stamp(body) + b"\n" + body)
     else:

@@ -17,7 +17,7 @@ import numpy as np
 from monotensor.artifacts.deployment import default_target
 from monotensor.artifacts.javascript import array_class
 from monotensor.cli.report import UsageError
-from monotensor.runtime.signature import Array, Signature
+from monotensor.runtime.signature import Array, Signature, dtype_named
 from monotensor.runtime.trees import put_together
 from monotensor.tensors.symbolic import Dim
 
@@ -38,8 +38,8 @@ def _shapes(signature: Signature, sizes: dict[str, int]) -> list[list[int]]:
 
 def _filled(shape: list[int], dtype: str) -> Array:
     """Integers are 0, which is in range as an index, and masks are true."""
-    if dtype.startswith("float"):
-        return np.asarray(np.random.default_rng(0).random(shape), dtype)
+    if "float" in dtype:
+        return np.asarray(np.random.default_rng(0).random(shape), dtype_named(dtype))
     return np.full(shape, dtype == "bool", dtype)
 
 

@@ -12,7 +12,7 @@ from monotensor.runtime.errors import DTypeError, ShapeError
 from monotensor.runtime.status import KERNEL_FAILED
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.dispatch import TRANSFORM, run
-from monotensor.tensors.dtypes import DType, Float, kind_of
+from monotensor.tensors.dtypes import DType, Float, kind_of, working
 from monotensor.tensors.functions.creation import tensor
 from monotensor.tensors.functions.operands import Operand, as_tensor
 from monotensor.tensors.functions.shapes import concat
@@ -116,7 +116,7 @@ def average(values: T, weight: "Operand | None" = None, *, comm: Communicator = 
         raise ShapeError(f"average's weight is one number, not shape {as_tensor(weight).shape}")
     if group.size == 1 or not leaves:
         return nested.rebuild(leaves)  # type: ignore[no-any-return]
-    dtype: DType = max((x.dtype for x in leaves), key=lambda dtype: dtype.itemsize)
+    dtype: DType = max((working(x.dtype) for x in leaves), key=lambda dtype: dtype.itemsize)
     parts = [x.astype(dtype).reshape(x.size) for x in leaves]
     if weight is not None:
         own = parts[0].backend.lift(as_tensor(weight, parts[0].backend)).astype(dtype).reshape(1)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from monotensor.runtime.errors import DTypeError, FormatError
 from monotensor.runtime.files import write_atomically
-from monotensor.tensors.dtypes import Bool, Complex, Float, Int, Kind, complex128, float64
+from monotensor.tensors.dtypes import Bool, Complex, Float, Int, Kind, bfloat16, complex128, float64, is_half
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -62,12 +62,14 @@ class Container:
 def _stored(file: Any, key: str) -> Entry:
     header = file.get_slice(key)
     element = header.get_dtype()
+    if element == "BF16":
+        bfloat16()  # which gives NumPy the name that safetensors looks up
     return Entry(tuple(header.get_shape()), element, _KINDS.get(element), partial(file.get_tensor, key))
 
 
 def _held(value: Any) -> Entry:
     array = np.asarray(value)
-    kind = Float if array.dtype.name == "bfloat16" else _NUMPY_KINDS.get(array.dtype.kind)
+    kind = Float if is_half(array.dtype) else _NUMPY_KINDS.get(array.dtype.kind)
     return Entry(array.shape, array.dtype.name, kind, array.copy)
 
 
@@ -95,7 +97,6 @@ def _meta(path: PathLike, metadata: dict[str, str]) -> dict[str, Any]:
 
 @contextmanager
 def open_container(path: PathLike) -> Iterator[Container]:
-    import ml_dtypes  # noqa: F401 (it gives NumPy the name bfloat16, which safetensors looks up)
     from safetensors import SafetensorError, safe_open
 
     try:

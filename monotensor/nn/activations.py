@@ -20,6 +20,7 @@ from monotensor.tensors.functions.elementwise import (
 )
 from monotensor.tensors.functions.neural import softmax
 from monotensor.tensors.functions.operands import as_float, as_tensor, promoted
+from monotensor.tensors.functions.widening import in_float32
 from monotensor.tensors.guards import require
 from monotensor.tensors.plans import planned
 from monotensor.tensors.tensor import AnyTensor, B, D, Tensor
@@ -64,12 +65,14 @@ def _exponential(x: AnyTensor, scale: float, rate: float) -> AnyTensor:
 
 
 @planned
+@in_float32
 def elu(x: Tensor[B, D], alpha: float = 1.0) -> Tensor[B, D]:
     """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
     return _exponential(x, alpha, 1)
 
 
 @planned
+@in_float32
 def celu(x: Tensor[B, D], alpha: float = 1.0) -> Tensor[B, D]:
     """`x` where it is positive, and `alpha * (exp(x / alpha) - 1)` elsewhere."""
     if alpha == 0:
@@ -78,6 +81,7 @@ def celu(x: Tensor[B, D], alpha: float = 1.0) -> Tensor[B, D]:
 
 
 @planned
+@in_float32
 def selu(x: Tensor[B, D]) -> Tensor[B, D]:
     """`elu` scaled so that it keeps the mean at 0 and the variance at 1."""
     return elu(x, _SELU_ALPHA) * _SELU_SCALE
@@ -89,6 +93,7 @@ def _gated(x: Tensor[B, D], gate: Tensor[B, D]) -> Tensor[B, D]:
 
 
 @planned
+@in_float32
 def gelu(x: Tensor[B, D], approximate: Literal["none", "tanh"] = "none") -> Tensor[B, D]:
     """`x` times the normal distribution function at `x`, or the approximation of that by `tanh`."""
     check_choice("gelu's approximate", approximate, ("none", "tanh"))
@@ -101,12 +106,14 @@ def gelu(x: Tensor[B, D], approximate: Literal["none", "tanh"] = "none") -> Tens
 
 
 @planned
+@in_float32
 def silu(x: Tensor[B, D]) -> Tensor[B, D]:
     """`x * sigmoid(x)`."""
     return _gated(x, sigmoid(x))
 
 
 @planned
+@in_float32
 def mish(x: Tensor[B, D]) -> Tensor[B, D]:
     """`x * tanh(softplus(x))`."""
     e = minimum(as_float(x), 20).exp()  # from there on the gate is 1, even in float64
@@ -120,6 +127,7 @@ def softplus_excess(x: Tensor[B, D]) -> Tensor[B, D]:
 
 
 @planned
+@in_float32
 def softplus(x: Tensor[B, D], beta: float = 1.0, threshold: float = 20.0) -> Tensor[B, D]:
     """`log(1 + exp(beta * x)) / beta`, or `x` itself where `beta * x` is above the threshold."""
     if beta == 0:
@@ -131,6 +139,7 @@ def softplus(x: Tensor[B, D], beta: float = 1.0, threshold: float = 20.0) -> Ten
 
 
 @planned
+@in_float32
 def logsigmoid(x: Tensor[B, D]) -> Tensor[B, D]:
     """`log(sigmoid(x))`."""
     x = as_float(x)
@@ -138,6 +147,7 @@ def logsigmoid(x: Tensor[B, D]) -> Tensor[B, D]:
 
 
 @planned
+@in_float32
 def softsign(x: Tensor[B, D]) -> Tensor[B, D]:
     """`x / (1 + abs(x))`."""
     finite = clip(as_float(x), -1e18, 1e18)  # from there on the result is ±1, even in float64
@@ -153,12 +163,14 @@ def hardtanh(x: Tensor[B, D], min_val: float = -1.0, max_val: float = 1.0) -> Te
 
 
 @planned
+@in_float32
 def hardsigmoid(x: Tensor[B, D], alpha: float = 1 / 6, beta: float = 0.5) -> Tensor[B, D]:
     """`alpha * x + beta`, limited to the range from 0 to 1."""
     return hardtanh(as_float(x) * alpha + beta, 0, 1)
 
 
 @planned
+@in_float32
 def hardswish(x: Tensor[B, D]) -> Tensor[B, D]:
     """`x * hardsigmoid(x)`."""
     return _gated(x, hardsigmoid(x))
@@ -176,6 +188,7 @@ def hardshrink(x: Tensor[B, D], lambd: float = 0.5) -> Tensor[B, D]:
     return x.masked_fill(x.abs() <= lambd, 0)
 
 
+@in_float32
 def softshrink(x: Tensor[B, D], lambd: float = 0.5) -> Tensor[B, D]:
     """`x` moved toward 0 by `lambd`, but not past it."""
     if lambd < 0:
@@ -184,6 +197,7 @@ def softshrink(x: Tensor[B, D], lambd: float = 0.5) -> Tensor[B, D]:
     return x - clip(x, -lambd, lambd)
 
 
+@in_float32
 def tanhshrink(x: Tensor[B, D]) -> Tensor[B, D]:
     """`x - tanh(x)`."""
     return x - tanh(x)
@@ -195,6 +209,7 @@ def softmin(x: Tensor[B, D], axis: int = -1) -> Tensor[B, D]:
 
 
 @planned
+@in_float32
 def glu(x: Tensor[B, D], axis: int = -1) -> Tensor[B, D]:
     """The first half of an axis times the sigmoid of its second half."""
     values, gate = as_float(x).split(2, axis)

@@ -10,6 +10,7 @@ from monotensor.tensors.dispatch import backend_for, run
 from monotensor.tensors.functions.elementwise import minimum, where
 from monotensor.tensors.functions.operands import as_float, as_tensor
 from monotensor.tensors.functions.shapes import moveaxis
+from monotensor.tensors.functions.widening import in_float32
 from monotensor.tensors.module import Module
 from monotensor.tensors.plans import planned
 from monotensor.tensors.symbolic import Size, ceil_div, resolve, same
@@ -57,6 +58,7 @@ def _all_windows(x: AnyTensor, counts: dict[int, Size]) -> AnyTensor:
 
 
 @planned
+@in_float32
 def adaptive_avg_pool(rank: int, x: Tensor[B, D], output_size: OutputSize) -> Tensor[B, D]:
     """The means of windows that cover the input, and overlap where the sizes do not divide."""
     x = as_float(x)

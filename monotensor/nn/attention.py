@@ -13,7 +13,7 @@ from monotensor.tensors.dtypes import Bool, Float, kind_of
 from monotensor.tensors.functions.creation import arange, zeros
 from monotensor.tensors.functions.elementwise import where
 from monotensor.tensors.functions.neural import attention
-from monotensor.tensors.functions.operands import as_float, as_tensor
+from monotensor.tensors.functions.operands import as_float, as_tensor, cast, promotion
 from monotensor.tensors.functions.padding import pad_axis
 from monotensor.tensors.functions.shapes import concat, moveaxis
 from monotensor.tensors.guards import require
@@ -82,6 +82,7 @@ def _attend_with_weights(
     q: AnyTensor, k: AnyTensor, v: AnyTensor, bias: AnyTensor | None, p: float
 ) -> tuple[AnyTensor, AnyTensor]:
     """The result of attention over groups of heads, and its weights. A query that sees no key has weights of 0."""
+    (q, k, v), dtype = promotion((q, k, v), wide=True)
     q, k, v, bias = _grouped(q, k, v, bias)
     scores = (q * int(q.shape[-1]) ** -0.5) @ k.mT
     if bias is None:
@@ -92,7 +93,7 @@ def _attend_with_weights(
         scores = (scores + bias.astype(q.dtype)).masked_fill(hidden, -math.inf).masked_fill(blind, 0)
         weights = scores.softmax().masked_fill(hidden, 0)
     weights = dropout(weights, p)
-    return (weights @ v).flatten(-4, -3), weights.flatten(-4, -3)
+    return cast(weights @ v, dtype).flatten(-4, -3), cast(weights, dtype).flatten(-4, -3)
 
 
 class MultiheadAttention(Module):

@@ -13,6 +13,7 @@ from monotensor.runtime.errors import ShapeError
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.dispatch import run
 from monotensor.tensors.functions.operands import as_sizes, as_tensor, promoted
+from monotensor.tensors.functions.widening import in_float32
 from monotensor.tensors.guards import require
 from monotensor.tensors.module import Module
 from monotensor.tensors.ops import AnyOp
@@ -55,6 +56,7 @@ def _filtered(
 
 
 @planned
+@in_float32
 def conv(
     rank: int,
     x: Tensor[B, D],
@@ -74,6 +76,7 @@ def conv(
 
 
 @planned
+@in_float32
 def conv_transpose(
     rank: int,
     x: Tensor[B, D],

@@ -17,6 +17,7 @@ from monotensor.tensors.functions.padding import pad_axis
 from monotensor.tensors.functions.running import cumsum
 from monotensor.tensors.functions.shapes import stack
 from monotensor.tensors.functions.statistics import logsumexp
+from monotensor.tensors.functions.widening import in_float32
 from monotensor.tensors.guards import require
 from monotensor.tensors.tensor import AnyTensor, B, Tensor
 from monotensor.transforms.control_flow import scan
@@ -46,6 +47,7 @@ def _labels(targets: AnyTensor, lengths: AnyTensor, blank: int) -> tuple[AnyTens
     return where(used, targets, blank), lengths
 
 
+@in_float32
 def ctc_loss(
     log_probs: Tensor[B, Any],
     targets: Tensor[B, Any, Int],

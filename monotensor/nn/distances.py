@@ -5,6 +5,7 @@ from typing import Any
 from monotensor.runtime.errors import OptionError
 from monotensor.tensors.functions.elementwise import maximum
 from monotensor.tensors.functions.operands import AxisLike, as_axis, as_float, promoted
+from monotensor.tensors.functions.widening import in_float32
 from monotensor.tensors.module import Module
 from monotensor.tensors.tensor import AnyTensor, B, D, Tensor
 
@@ -15,12 +16,14 @@ def _length(x: AnyTensor, p: float, axis: AxisLike, keepdims: bool = True) -> An
     return x.norm(p, axis, keepdims)
 
 
+@in_float32
 def normalize(x: Tensor[B, D], p: float = 2.0, axis: AxisLike = 1, eps: float = 1e-12) -> Tensor[B, D]:
     """`x` divided by its `p`-norm along an axis, or by `eps` if that is more."""
     x = as_float(x)
     return x / maximum(_length(x, p, axis), eps)
 
 
+@in_float32
 def cosine_similarity(x1: Tensor[B, Any], x2: Tensor[B, Any], axis: int = 1, eps: float = 1e-8) -> Tensor[B, Any]:
     """The cosine of the angle between vectors along an axis. The other axes broadcast."""
     a, b = promoted((x1, x2), floats=True)
@@ -36,6 +39,7 @@ def cosine_similarity(x1: Tensor[B, Any], x2: Tensor[B, Any], axis: int = 1, eps
     return products.sum(at) / length(a) / length(b)
 
 
+@in_float32
 def pairwise_distance(
     x1: Tensor[B, Any], x2: Tensor[B, Any], p: float = 2.0, eps: float = 1e-6, keepdims: bool = False
 ) -> Tensor[B, Any]:

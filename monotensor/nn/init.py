@@ -13,6 +13,7 @@ from monotensor.nn.checks import check_choice
 from monotensor.runtime.errors import DTypeError, OptionError, ShapeError
 from monotensor.tensors import random
 from monotensor.tensors.functions.creation import full, tensor
+from monotensor.tensors.functions.widening import widened
 from monotensor.tensors.state import Param, State
 from monotensor.tensors.tensor import AnyTensor
 
@@ -121,9 +122,10 @@ def orthogonal(shape: _Shape, gain: float = 1.0) -> Param:
     """`gain` times a random matrix with orthonormal rows, or columns if they are fewer. Later axes count as one."""
     _fans(shape)
     rows, columns = shape[0], math.prod(shape[1:])
-    q, r = np.linalg.qr(random.normal((max(rows, columns), min(rows, columns))).numpy())
+    drawn = random.normal((max(rows, columns), min(rows, columns)))
+    q, r = np.linalg.qr(widened(drawn).numpy())
     q = q * np.where(np.diagonal(r) < 0, -gain, gain).astype(q.dtype)  # QR's own signs would favour some matrices
-    return _untrained(tensor((q if rows >= columns else q.T).reshape(shape)))
+    return _untrained(tensor((q if rows >= columns else q.T).reshape(shape), drawn.dtype))
 
 
 def _refilling(make: Callable[Concatenate[_Shape, P], Param]) -> Callable[Concatenate[State, P], State]:

@@ -11,6 +11,7 @@ from monotensor.tensors.functions.creation import ones, zeros
 from monotensor.tensors.functions.indexing import as_indices, take
 from monotensor.tensors.functions.neural import layer_norm
 from monotensor.tensors.functions.operands import as_tensor
+from monotensor.tensors.functions.widening import in_float32
 from monotensor.tensors.module import Module
 from monotensor.tensors.plans import planned
 from monotensor.tensors.state import Param
@@ -18,6 +19,7 @@ from monotensor.tensors.tensor import B, D, Tensor
 
 
 @planned
+@in_float32
 def linear(x: Tensor[B, D], weight: Tensor[B, Any], bias: Tensor[B, Any] | None = None) -> Tensor[B, D]:
     """`x @ weight.T + bias`."""
     product = x @ weight.T

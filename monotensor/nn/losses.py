@@ -12,6 +12,7 @@ from monotensor.tensors.dtypes import Float, Int, kind_of
 from monotensor.tensors.functions.elementwise import log, log1p, maximum, minimum, where
 from monotensor.tensors.functions.indexing import take_along_axis
 from monotensor.tensors.functions.operands import as_float, as_tensor, promoted
+from monotensor.tensors.functions.widening import in_float32
 from monotensor.tensors.rules import check_stretches
 from monotensor.tensors.tensor import AnyTensor, B, D, Tensor
 
@@ -70,6 +71,7 @@ def _against_labels(
     return losses.sum() / shares.sum().astype(losses.dtype)
 
 
+@in_float32
 def nll_loss(
     input: Tensor[B, Any],
     target: Tensor[B, Any, Int],
@@ -82,6 +84,7 @@ def nll_loss(
     return _against_labels("nll_loss", as_float(input), target, weight, ignore_index, reduction)
 
 
+@in_float32
 def cross_entropy(
     input: Tensor[B, Any],
     target: Tensor[B, Any, Any],
@@ -107,18 +110,21 @@ def cross_entropy(
     return reduced(-(_by_class("cross_entropy", logs, weight) * shares).sum(axis), reduction)
 
 
+@in_float32
 def mse_loss(input: Tensor[B, D], target: Tensor[B, D], *, reduction: Reduction = "mean") -> Tensor[B, Any]:
     """The squared difference."""
     x, y = _paired("mse_loss", input, target)
     return reduced((x - y).square(), reduction)
 
 
+@in_float32
 def l1_loss(input: Tensor[B, D], target: Tensor[B, D], *, reduction: Reduction = "mean") -> Tensor[B, Any]:
     """The absolute difference."""
     x, y = _paired("l1_loss", input, target)
     return reduced((x - y).abs(), reduction)
 
 
+@in_float32
 def huber_loss(
     input: Tensor[B, D], target: Tensor[B, D], reduction: Reduction = "mean", delta: float = 1.0
 ) -> Tensor[B, Any]:
@@ -131,6 +137,7 @@ def huber_loss(
     return reduced(near * (difference - near * 0.5), reduction)
 
 
+@in_float32
 def smooth_l1_loss(
     input: Tensor[B, D], target: Tensor[B, D], *, reduction: Reduction = "mean", beta: float = 1.0
 ) -> Tensor[B, Any]:
@@ -144,6 +151,7 @@ def _floored(logarithm: Callable[[AnyTensor], AnyTensor], x: AnyTensor, pole: fl
     return maximum(logarithm(x.masked_fill(x == pole, 1)), -100).masked_fill(x == pole, (x - pole) * 1e12 - 100)
 
 
+@in_float32
 def binary_cross_entropy(
     input: Tensor[B, D],
     target: Tensor[B, D, Any],
@@ -157,6 +165,7 @@ def binary_cross_entropy(
     return reduced(_weighted("binary_cross_entropy", losses, weight), reduction)
 
 
+@in_float32
 def binary_cross_entropy_with_logits(
     input: Tensor[B, D],
     target: Tensor[B, D, Any],
@@ -173,6 +182,7 @@ def binary_cross_entropy_with_logits(
     return reduced(_weighted(name, losses, weight), reduction)
 
 
+@in_float32
 def kl_div(
     input: Tensor[B, D],
     target: Tensor[B, D],
@@ -190,6 +200,7 @@ def kl_div(
     return losses.sum() / (x.shape[0] if x.ndim else 1) if reduction == "batchmean" else reduced(losses, reduction)
 
 
+@in_float32
 def poisson_nll_loss(
     input: Tensor[B, D],
     target: Tensor[B, D, Any],
@@ -208,6 +219,7 @@ def poisson_nll_loss(
     return reduced(losses, reduction)
 
 
+@in_float32
 def cosine_embedding_loss(
     input1: Tensor[B, D],
     input2: Tensor[B, D],
@@ -223,6 +235,7 @@ def cosine_embedding_loss(
     return reduced(where(signs == 1, 1 - cosine, where(signs == -1, (cosine - margin).clip(0), 0)), reduction)
 
 
+@in_float32
 def margin_ranking_loss(
     input1: Tensor[B, D],
     input2: Tensor[B, D],
@@ -236,6 +249,7 @@ def margin_ranking_loss(
     return reduced((margin - _weighted("margin_ranking_loss", first - second, target)).clip(0), reduction)
 
 
+@in_float32
 def triplet_margin_loss(
     anchor: Tensor[B, D],
     positive: Tensor[B, D],

@@ -8,8 +8,10 @@ from monotensor.nn.spatial import batched, by_channel
 from monotensor.runtime.errors import DTypeError, ShapeError
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.dispatch import run
+from monotensor.tensors.dtypes import working
 from monotensor.tensors.functions.creation import ones, zeros
 from monotensor.tensors.functions.operands import ShapeLike, as_float, as_shape, as_tensor
+from monotensor.tensors.functions.widening import in_float32, widened
 from monotensor.tensors.guards import require
 from monotensor.tensors.module import Module
 from monotensor.tensors.plans import planned
@@ -43,6 +45,7 @@ def _by_running(
 
 
 @planned
+@in_float32
 def _rescaled(
     name: str,
     x: AnyTensor,
@@ -78,10 +81,11 @@ def _by_own(
     for running, seen in ((mean, centre), (var, variance * count / (count - 1))):
         if isinstance(running, State):
             old = by_channel(f"{name}'s running statistic", running.value, x)
-            running.value = (old * (1 - momentum) + seen.mean(0) * momentum).flatten().astype(old.dtype)
+            running.value = (widened(old) * (1 - momentum) + seen.mean(0) * momentum).flatten().astype(old.dtype)
     return centred * (variance + eps).rsqrt()
 
 
+@in_float32
 def batch_norm(
     x: Tensor[B, D],
     running_mean: Running,
@@ -101,6 +105,7 @@ def batch_norm(
     return _affine(name, normal, weight, bias)
 
 
+@in_float32
 def instance_norm(
     x: Tensor[B, D],
     running_mean: Running = None,
@@ -125,6 +130,7 @@ def _check_groups(name: str, groups: int, channels: Size) -> None:
 
 
 @planned
+@in_float32
 def group_norm(
     x: Tensor[B, D],
     num_groups: int,
@@ -141,6 +147,7 @@ def group_norm(
 
 
 @planned
+@in_float32
 def rms_norm(
     x: Tensor[B, D], normalized_shape: ShapeLike, weight: Tensor[B, Any] | None = None, eps: float | None = None
 ) -> Tensor[B, D]:
@@ -192,7 +199,7 @@ class _BatchNorm(_ChannelNorm):
         if counter is None:
             return batch_norm(x, *self._operands(), eps=self.eps)
         count = counter.value + 1
-        momentum = 1 / count.astype(as_float(x).dtype) if self.momentum is None else self.momentum
+        momentum = 1 / count.astype(working(as_float(x).dtype)) if self.momentum is None else self.momentum
         result = batch_norm(x, *self._operands(), momentum, self.eps)
         counter.value = count
         return result

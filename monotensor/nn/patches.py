@@ -14,6 +14,7 @@ from monotensor.tensors.functions.creation import arange, zeros
 from monotensor.tensors.functions.elementwise import add
 from monotensor.tensors.functions.operands import as_sizes, as_tensor
 from monotensor.tensors.functions.padding import pad_axis, window
+from monotensor.tensors.functions.widening import in_float32
 from monotensor.tensors.guards import require
 from monotensor.tensors.module import Module
 from monotensor.tensors.symbolic import Size, maximum, product
@@ -54,6 +55,7 @@ def _overlapped(x: AnyTensor, axis: int, step: int, gap: int) -> AnyTensor:
     return reduce(add, [pad_axis(piece, axis, n * step, (count - 1 - n) * step) for n, piece in enumerate(pieces)])
 
 
+@in_float32
 def fold(
     x: Tensor[B, Any],
     output_size: Size | Sequence[Size],

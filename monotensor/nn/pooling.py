@@ -11,6 +11,7 @@ from monotensor.tensors.dispatch import backend_for, run
 from monotensor.tensors.dtypes import int64, limits
 from monotensor.tensors.functions.elementwise import maximum, minimum, where
 from monotensor.tensors.functions.operands import as_float, as_tensor
+from monotensor.tensors.functions.widening import in_float32
 from monotensor.tensors.guards import require
 from monotensor.tensors.module import Module
 from monotensor.tensors.plans import planned
@@ -113,6 +114,7 @@ def max_pool(
 
 
 @planned
+@in_float32
 def avg_pool(
     rank: int,
     x: Tensor[B, D],

@@ -6,9 +6,11 @@ import numpy as np
 
 from monotensor.runtime.errors import OptionError, ShapeError
 from monotensor.tensors.dispatch import backend_for
+from monotensor.tensors.dtypes import working
 from monotensor.tensors.functions.creation import arange, tensor
 from monotensor.tensors.functions.operands import Operand, as_float, as_tensor
 from monotensor.tensors.functions.shapes import concat, stack
+from monotensor.tensors.functions.widening import in_float32, widened
 from monotensor.tensors.guards import require
 from monotensor.tensors.module import Module
 from monotensor.tensors.rules import check_stretches
@@ -21,8 +23,10 @@ def _angles(length: Size, dim: int, offset: Operand, base: float, like: AnyTenso
     if base <= 0:
         raise OptionError(f"the base of a position encoding must be above 0, not {base}")
     backend = backend_for([like, offset])
-    positions = as_tensor(offset, backend)[..., None] + arange(length, backend=backend)
-    return positions[..., None] * tensor(base ** (-np.arange(0, dim, 2) / dim), like.dtype, backend)
+    dtype = working(like.dtype)
+    first = tensor(offset, dtype, backend) if isinstance(offset, float) else widened(as_tensor(offset, backend))
+    positions = first[..., None] + arange(length, backend=backend)
+    return positions[..., None] * tensor(base ** (-np.arange(0, dim, 2) / dim), dtype, backend)
 
 
 def _sequence(name: str, given: AnyTensor, offset: Operand) -> AnyTensor:
@@ -33,6 +37,7 @@ def _sequence(name: str, given: AnyTensor, offset: Operand) -> AnyTensor:
     return x
 
 
+@in_float32
 def rotary(
     x: Tensor[B, D], offset: Operand = 0, base: float = 10000.0, interleaved: bool = False, dim: int | None = None
 ) -> Tensor[B, D]:
@@ -49,6 +54,7 @@ def rotary(
     return turned(x, angles.cos(), angles.sin(), interleaved)
 
 
+@in_float32
 def turned(x: AnyTensor, cos: AnyTensor, sin: AnyTensor, interleaved: bool) -> AnyTensor:
     """`x` with one pair of its first channels turned for each angle."""
     dim = 2 * cos.shape[-1]
@@ -66,7 +72,8 @@ def sinusoidal_positions(
     length: Size, dim: int, offset: Operand = 0, base: float = 10000.0, interleaved: bool = True
 ) -> Tensor[Any, Any]:
     """A row of `dim` sines and cosines for each position from `offset`: in turn, or else all the sines first."""
-    return _table(length, dim, offset, base, interleaved, as_float(offset))
+    like = as_float(offset)
+    return _table(length, dim, offset, base, interleaved, like).astype(like.dtype)
 
 
 class RotaryEmbedding(Module):
@@ -87,4 +94,4 @@ class SinusoidalPositions(Module):
 
     def forward(self, x: Tensor[B, D], offset: Operand = 0) -> Tensor[B, D]:
         x = _sequence("SinusoidalPositions", x, offset)
-        return x + _table(x.shape[-2], int(x.shape[-1]), offset, self.base, self.interleaved, x)
+        return (x + _table(x.shape[-2], int(x.shape[-1]), offset, self.base, self.interleaved, x)).astype(x.dtype)

@@ -12,11 +12,12 @@ from monotensor.nn.layers import linear
 from monotensor.runtime.errors import DTypeError, ShapeError
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.dispatch import is_known, run
-from monotensor.tensors.dtypes import Int
+from monotensor.tensors.dtypes import Int, is_half, promote
 from monotensor.tensors.functions.creation import arange, zeros
 from monotensor.tensors.functions.elementwise import sigmoid, tanh, where
 from monotensor.tensors.functions.operands import as_tensor
 from monotensor.tensors.functions.shapes import concat, stack
+from monotensor.tensors.functions.widening import widened
 from monotensor.tensors.guards import require
 from monotensor.tensors.module import Module
 from monotensor.tensors.plans import planned
@@ -64,7 +65,12 @@ class _Recurrence(Module):
             setattr(self, name + suffix, init.uniform(shape, self.hidden_size**-0.5))
 
     def _weights(self, suffix: str) -> _Weights:
-        return _Weights(**{name: getattr(self, name + suffix).value for name in self._names})
+        return _Weights(**{name: widened(getattr(self, name + suffix).value) for name in self._names})
+
+    def _rounded(self, results: list[AnyTensor], x: AnyTensor, suffix: str) -> list[AnyTensor]:
+        """With 16-bit floats, all steps are taken in float32."""
+        dtype = promote(x.dtype, getattr(self, "weight_ih" + suffix).stored.dtype)
+        return [result.astype(dtype) for result in results] if is_half(dtype) else results
 
     def _checked(self, given: AnyTensor, *axes: str) -> AnyTensor:
         """The input, whose leading axes have these names. That of the batch may be missing."""
@@ -140,7 +146,7 @@ class _Cell(_Recurrence):
     def _run(self, x: AnyTensor, hx: Any) -> _Carry:
         x, w = self._checked(x, "batch"), self._weights("")
         drive = self._drive(x, w)
-        return self._step(drive, self._first(hx, x.shape[:-1], drive), w)
+        return self._rounded(self._step(drive, self._first(hx, x.shape[:-1], drive), w), x, "")
 
 
 class _Stack(_Recurrence):
@@ -172,7 +178,7 @@ class _Stack(_Recurrence):
                 self._add_weights(f"_l{layer}{direction}", self._width * len(self._directions) if layer else input_size)
 
     def _run(self, x: AnyTensor, hx: Any, lengths: AnyTensor | None) -> tuple[AnyTensor, _Carry]:
-        x = self._checked(x, *(("batch", "time") if self.batch_first else ("time", "batch")))
+        x = given = self._checked(x, *(("batch", "time") if self.batch_first else ("time", "batch")))
         swapped = self.batch_first and x.ndim == 3
         x = x.swapaxes(0, 1) if swapped else x
         valid = None if lengths is None else self._valid(as_tensor(lengths, x.backend), x)
@@ -191,7 +197,8 @@ class _Stack(_Recurrence):
                 last.append(carry)
                 outputs.append(output)
             x = concat(outputs, -1) if self.bidirectional else outputs[0]
-        return x.swapaxes(0, 1) if swapped else x, [stack(parts) for parts in zip(*last, strict=True)]
+        x, *ends = self._rounded([x, *[stack(parts) for parts in zip(*last, strict=True)]], given, "_l0")
+        return x.swapaxes(0, 1) if swapped else x, ends
 
     def _valid(self, lengths: AnyTensor, x: AnyTensor) -> AnyTensor:
         """For each step of each sequence, whether it comes before the padding."""

@@ -17,6 +17,7 @@ from monotensor.tensors.functions.elementwise import add, maximum, where
 from monotensor.tensors.functions.operands import as_float, as_tensor
 from monotensor.tensors.functions.padding import pad, window
 from monotensor.tensors.functions.shapes import moveaxis, stack
+from monotensor.tensors.functions.widening import in_float32
 from monotensor.tensors.module import Module
 from monotensor.tensors.symbolic import Shape, Size, at_most, ceil_div, resolve, same
 from monotensor.tensors.symbolic import maximum as larger
@@ -137,6 +138,7 @@ def _target(x: AnyTensor, size: Any, scale_factor: Factors | None) -> tuple[Shap
     return sizes_per_axis("interpolate's scaled size", sizes, rank), factors
 
 
+@in_float32
 def interpolate(
     x: Tensor[B, D],
     size: Size | Sequence[Size] | None = None,

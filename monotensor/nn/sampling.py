@@ -17,6 +17,7 @@ from monotensor.tensors.functions.creation import arange
 from monotensor.tensors.functions.elementwise import add, logical_and, multiply, where
 from monotensor.tensors.functions.operands import as_float, as_shape, promoted
 from monotensor.tensors.functions.shapes import moveaxis
+from monotensor.tensors.functions.widening import in_float32
 from monotensor.tensors.guards import require
 from monotensor.tensors.symbolic import Size, maximum
 from monotensor.tensors.tensor import AnyTensor, B, D, Tensor
@@ -49,6 +50,7 @@ def _sample(x: AnyTensor, places: Sequence[AnyTensor], mode: str, padding: str, 
     return reduce(add, terms)
 
 
+@in_float32
 def grid_sample(
     x: Tensor[B, D],
     grid: Tensor[B, D],
@@ -70,6 +72,7 @@ def grid_sample(
     return moveaxis(_sample(moveaxis(x, 1, -1), places, mode, padding_mode, bool(align_corners)), -1, 1)
 
 
+@in_float32
 def affine_grid(theta: Tensor[B, Any], size: Sequence[Size], align_corners: bool | None = None) -> Tensor[B, Any]:
     """The grid that applies one affine map, `(2, 3)` or `(3, 4)`, to each image of a result of shape `size`."""
     theta, shape = as_float(theta), as_shape("affine_grid", size)
@@ -88,6 +91,7 @@ def affine_grid(theta: Tensor[B, Any], size: Sequence[Size], align_corners: bool
     return grid
 
 
+@in_float32
 def deform_conv2d(
     x: Tensor[B, D],
     offset: Tensor[B, D],

@@ -7,8 +7,10 @@ from typing import TypeVar
 
 from monotensor.optim.checks import check_range
 from monotensor.runtime.errors import DTypeError
+from monotensor.tensors.dtypes import working
 from monotensor.tensors.functions.complexes import squared_size
 from monotensor.tensors.functions.operands import as_tensor, is_tensor
+from monotensor.tensors.functions.widening import widened
 from monotensor.tensors.tensor import AnyTensor
 
 Key = TypeVar("Key")
@@ -23,8 +25,9 @@ def as_gradients(what: str, grads: Mapping[Key, AnyTensor]) -> dict[Key, AnyTens
 
 
 def global_norm(grads: Mapping[Key, AnyTensor]) -> AnyTensor:
-    """The Euclidean norm of all the gradients as one vector."""
-    total: AnyTensor = reduce(add, [squared_size(grad).sum() for grad in as_gradients("global_norm", grads).values()])
+    """The Euclidean norm of all the gradients as one vector. That of 16-bit floats is float32."""
+    tensors = as_gradients("global_norm", grads).values()
+    total: AnyTensor = reduce(add, [squared_size(widened(grad)).sum() for grad in tensors])
     return total.sqrt()
 
 
@@ -34,7 +37,9 @@ def clip_by_norm(grads: Mapping[Key, AnyTensor], max_norm: float | AnyTensor) ->
         check_range(max_norm=max_norm)
     tensors = as_gradients("clip_by_norm", grads)
     factor = (max_norm / (global_norm(tensors) + 1e-6)).minimum(1)
-    return {key: grad * factor.astype(grad.dtype) for key, grad in tensors.items()}
+    return {
+        key: (widened(grad) * factor.astype(working(grad.dtype))).astype(grad.dtype) for key, grad in tensors.items()
+    }
 
 
 def clip_by_value(grads: Mapping[Key, AnyTensor], limit: float | AnyTensor) -> dict[Key, AnyTensor]:

@@ -15,7 +15,10 @@ from monotensor.optim.clipping import as_gradients, clip_by_norm, clip_by_value
 from monotensor.optim.groups import Follower, Group, Parameters, Rated
 from monotensor.optim.schedules import Schedule
 from monotensor.runtime.errors import DTypeError, OptionError, ShapeError
+from monotensor.tensors.dtypes import is_half, working
 from monotensor.tensors.functions.creation import full_like, zeros_like
+from monotensor.tensors.functions.elementwise import where
+from monotensor.tensors.functions.widening import widened
 from monotensor.tensors.module import Module
 from monotensor.tensors.state import State
 from monotensor.tensors.tensor import AnyTensor
@@ -54,6 +57,8 @@ class Optimizer(Rated, ABC):
     `schedule` gives a factor on every rate. `accumulate=n` averages the gradients of n calls into one update, and
     `clip_value` and then `clip_norm` limit that average. Each of `groups` has `"params"`, which are patterns of names,
     parameters or modules, and other values of options for them; where groups overlap, the later one decides.
+
+    For a parameter of 16-bit floats, a rule works in float32 on a `master` copy, in which small steps add up.
     """
 
     weight_decay = 0.0
@@ -86,8 +91,11 @@ class Optimizer(Rated, ABC):
         self.counts = self._new_state([0] * len(self.params))  # in the order of the sorted names
         for name, param in self.params.items():
             moments = self._rule_for(name).moments() | ({"accumulated": 0} if accumulate > 1 else {})
+            exact = widened(param.stored)
             for moment, start in moments.items():
-                vars(self).setdefault(moment, {})[name] = Follower(param, full_like(param.stored, start))
+                vars(self).setdefault(moment, {})[name] = Follower(param, full_like(exact, start))
+            if is_half(param.stored.dtype):
+                vars(self).setdefault("master", {})[name] = Follower(param, exact)
         if accumulate > 1:
             self.pending = self._new_state(0)
         for path, state in self.states().items():
@@ -178,8 +186,14 @@ class Optimizer(Rated, ABC):
         self.steps.value += 1
 
     def _move(self, name: str, grad: AnyTensor, rate: AnyTensor, factors: Sequence[AnyTensor]) -> None:
-        param = self.params[name]
-        param.value = self.updated(Update(name, param.value, -grad if self.maximize else grad, rate, factors))
+        param, master = self.params[name], vars(self).get("master", {}).get(name)
+        value = param.value
+        if master is not None:  # which no longer counts where something else has changed the parameter
+            value = where(master.value.astype(value.dtype) == value, master.value, widened(value))
+        value = self.updated(Update(name, value, -grad if self.maximize else grad, rate, factors))
+        if master is not None:
+            master.value, value = value, value.astype(param.stored.dtype)
+        param.value = value
 
     def _checked(self, name: str, grad: AnyTensor) -> AnyTensor:
         if name not in self.params:
@@ -191,7 +205,7 @@ class Optimizer(Rated, ABC):
         value = self.params[name].value
         if grad.shape != value.shape:
             raise ShapeError(f"{name} has the shape {value.shape}, but its gradient has {grad.shape}")
-        return grad.to(value.backend).astype(value.dtype)
+        return grad.to(value.backend).astype(working(value.dtype))
 
     def _rule_for(self, name: str) -> Self:
         """This optimiser with the options that the groups give to one parameter. It shares all `State`."""
@@ -208,7 +222,7 @@ class Optimizer(Rated, ABC):
 
     def _new_rate(self, lr: float) -> State:
         check_range(lr=lr)
-        return self._new_state(lr, np.result_type(*{param.stored.dtype for param in self.params.values()}))
+        return self._new_state(lr, np.result_type(*{working(param.stored.dtype) for param in self.params.values()}))
 
     def _new_group(self, given: Mapping[str, Any]) -> Group:
         if not isinstance(given, Mapping) or "params" not in given:

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias, TypedDict
 import numpy as np
 from numpy.typing import NDArray
 
+from .abi import DTYPES
 from .errors import DTypeError, ShapeError
 from .trees import Tree, leaves_like
 
@@ -53,7 +54,9 @@ def dtype_named(name: str) -> np.dtype[Any]:
 
 def state_views(manifest: Manifest, state: NDArray[np.uint8]) -> dict[str, Array]:
     return {
-        info["name"]: np.ndarray([int(size) for size in info["shape"]], info["dtype"], state, info["offset"])
+        info["name"]: np.ndarray(
+            [int(size) for size in info["shape"]], dtype_named(info["dtype"]), state, info["offset"]
+        )
         for info in manifest["state"]
     }
 
@@ -87,20 +90,20 @@ def _is_literal(value: object) -> bool:
 
 def as_array(value: Any, info: ArrayInfo) -> Array:
     """A contiguous, aligned array of exactly the wanted dtype, without changing any value."""
-    name, wanted = info["name"], np.dtype(info["dtype"])
+    name, wanted = info["name"], dtype_named(info["dtype"])
     if hasattr(value, "mask") and isinstance(value, np.ma.MaskedArray):  # `np.ma` takes 8 ms to import
         raise DTypeError(f"{name} is a masked array, whose mask would be lost; pass {name}.filled(...)")
     try:
         array = np.asarray(value)
     except ValueError as error:
         raise ShapeError(f"{name} must be an array, but its rows differ in length") from error
-    if (array.dtype.kind, array.itemsize) != (wanted.kind, wanted.itemsize):
+    if array.dtype != wanted and array.dtype.name != wanted.name:
         # Python's numbers have no width of their own.
         literal = _is_literal(value) and (
-            not array.size or array.dtype.kind + wanted.kind in ("ff", "if", "cc", "fc", "ic")
+            not array.size or array.dtype.kind + wanted.kind in ("ff", "if", "fV", "iV", "cc", "fc", "ic")
         )
         if not literal and not (array.dtype.kind in "iu" and wanted.kind in "iu"):
-            got = array.dtype if array.dtype.kind in "biufc" else f"a {type(value).__name__} of {array.dtype}"
+            got = array.dtype if array.dtype.name in DTYPES else f"a {type(value).__name__} of {array.dtype}"
             raise DTypeError(f"{name} must be {wanted}, not {got}; convert it with np.asarray({name}, '{wanted}')")
         for extreme in (int(array.min()), int(array.max())) if wanted.kind in "iu" and array.size else ():
             if not np.iinfo(wanted).min <= extreme <= np.iinfo(wanted).max:

@@ -97,6 +97,25 @@ def is_half(dtype: DType) -> bool:
     return dtype.itemsize == 2 and dtype.kind in "fV"
 
 
+def is_float(dtype: DType) -> bool:
+    """Whether it is a real float type, which the `kind` of bfloat16 does not tell."""
+    return dtype.kind == "f" or is_half(dtype)
+
+
+def working(dtype: DType) -> DType:
+    """The type that arithmetic on a type is done in."""
+    return float32 if is_half(dtype) else dtype
+
+
+def float_info(dtype: DType) -> "np.finfo[Any]":
+    """`np.finfo`, which does not know bfloat16."""
+    if dtype.kind != "V":
+        return np.finfo(dtype)
+    import ml_dtypes
+
+    return ml_dtypes.finfo(dtype)
+
+
 def unsigned_like(dtype: DType) -> DType:
     """The unsigned integer type of the same width."""
     return np.dtype(f"uint{8 * dtype.itemsize}")
@@ -109,7 +128,7 @@ def part_dtype(dtype: DType) -> DType:
 
 def complex_like(dtype: DType) -> DType:
     """The complex type whose parts hold a float type."""
-    return np.promote_types(dtype, complex64)
+    return np.promote_types(working(dtype), complex64)
 
 
 def as_dtype(dtype: DTypeLike) -> DType:
@@ -128,8 +147,8 @@ def as_dtype(dtype: DTypeLike) -> DType:
 @cache
 def promote(a: DType, b: DType) -> DType:
     """The higher kind wins outright; within a kind, the smallest type that holds both. A float keeps its digits."""
-    if {kind_of(a), kind_of(b)} == set(INEXACT):
-        return np.promote_types(a, b)
+    if a != b and kind_of(a) in INEXACT and kind_of(b) in INEXACT:
+        return np.promote_types(working(a), working(b))
     if kind_of(a) is not kind_of(b):
         return max(a, b, key=lambda dtype: KIND_ORDER[kind_of(dtype)])
     both = np.promote_types(a, b)

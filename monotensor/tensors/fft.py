@@ -13,13 +13,14 @@ from numpy.typing import DTypeLike
 
 from monotensor.runtime.errors import DTypeError, ShapeError
 from monotensor.tensors.dispatch import backend_for, backend_for_new
-from monotensor.tensors.dtypes import Complex, as_dtype, kind_of
+from monotensor.tensors.dtypes import INEXACT, Complex, as_dtype, is_half, kind_of, working
 from monotensor.tensors.fourier import Parts, transform
 from monotensor.tensors.functions import complexes
 from monotensor.tensors.functions.elementwise import where
-from monotensor.tensors.functions.operands import AxisLike, as_axes, as_axis, as_inexact, as_size, as_sizes, as_tensor
+from monotensor.tensors.functions.operands import AxisLike, as_axes, as_axis, as_size, as_sizes, as_tensor
 from monotensor.tensors.functions.padding import pad_axis, roll
 from monotensor.tensors.functions.shapes import moveaxis
+from monotensor.tensors.functions.widening import in_float32, widened
 from monotensor.tensors.plans import planned
 from monotensor.tensors.selection import BackendLike
 from monotensor.tensors.symbolic import minimum
@@ -38,7 +39,8 @@ _REVERSED: dict[Norm, Norm] = {None: "forward", "backward": "forward", "forward"
 
 def _parts(name: str, value: Any, axis: int) -> Parts:
     """The input, with the axis last. A real one has one part."""
-    x = as_inexact(value)
+    x = as_tensor(value)
+    x = widened(x) if kind_of(x.dtype) in INEXACT else x.astype(working(x.backend.float_dtype))
     if kind_of(x.dtype) is Complex and name in ("rfft", "ihfft"):
         raise DTypeError(f"{name} takes a real tensor, not {x.dtype}; take .real, or use fft or ifft")
     parts = (complexes.real(x), complexes.imag(x)) if kind_of(x.dtype) is Complex or name == "irfft" else (x,)
@@ -92,6 +94,7 @@ def rfft(x: AnyTensor, n: int | None = None, axis: int = -1, norm: Norm = None) 
 
 
 @planned
+@in_float32
 def irfft(x: AnyTensor, n: int | None = None, axis: int = -1, norm: Norm = None) -> AnyTensor:
     """The inverse of `rfft`. The result's length `n` is even unless it is given."""
     parts = _parts("irfft", x, axis)
@@ -166,7 +169,9 @@ def _frequencies(name: str, n: int, d: float, dtype: DTypeLike | None, backend: 
     home, n = backend_for_new(backend), _length(name, n)
     turns = home.iota(size=n if name == "fftfreq" else n // 2 + 1)
     turns = where(turns >= (n + 1) // 2, turns - n, turns) if name == "fftfreq" else turns
-    return turns.astype(home.float_dtype if dtype is None else as_dtype(dtype)) / (n * d)
+    wanted = home.float_dtype if dtype is None else as_dtype(dtype)
+    frequencies = turns.astype(working(wanted)) / (n * d)
+    return frequencies.astype(wanted) if is_half(wanted) else frequencies
 
 
 def fftfreq(n: int, d: float = 1.0, dtype: DTypeLike | None = None, backend: BackendLike | None = None) -> AnyTensor:

@@ -20,14 +20,20 @@ from monotensor.tensors.dtypes import (
     Float,
     Int,
     as_dtype,
+    float32,
+    float_info,
+    int16,
     int32,
     int64,
+    is_half,
     kind_of,
     limits,
     uint32,
     uint64,
+    working,
 )
 from monotensor.tensors.functions.elementwise import minimum, where
+from monotensor.tensors.functions.numerics import signbit
 from monotensor.tensors.functions.operands import (
     SCALARS,
     Operand,
@@ -44,6 +50,7 @@ from monotensor.tensors.functions.operands import (
 from monotensor.tensors.functions.searching import searchsorted
 from monotensor.tensors.functions.shapes import moveaxis
 from monotensor.tensors.functions.sorting import argsort, topk
+from monotensor.tensors.functions.widening import widened
 from monotensor.tensors.guards import require
 from monotensor.tensors.plans import planned
 from monotensor.tensors.rules import check_stretches
@@ -166,6 +173,8 @@ def uniform(
     """Floats from `low` up to, but without, `high`."""
     sizes, home = _setting("uniform", shape, backend, low, high)
     kind = _float_type("uniform", dtype, home)
+    if is_half(kind):
+        return _toward(_parameter(low, kind, home), uniform(sizes, low, high, float32, home))
     unit = _unit(sizes, kind, home)
     if _is(low, 0) and _is(high, 1):
         return unit
@@ -175,6 +184,14 @@ def uniform(
     first, last = (_parameter(bound, kind, home) for bound in (low, high))
     values = unit * (last - first) + first
     return where(values == last, first, values)
+
+
+def _toward(low: AnyTensor, values: AnyTensor) -> AnyTensor:
+    """The values rounded toward `low`, to its 16-bit type. Rounding to the nearest could reach `high`."""
+    near, rising = cast(values, low.dtype), values > widened(low)
+    is_past = where(rising, widened(near) > values, widened(near) < values) & (near != low)
+    step = where(signbit(near) == rising, 1, -1).astype(int16)  # the bits count away from zero
+    return where(is_past, (near.bitcast(int16) + step).bitcast(low.dtype), near)
 
 
 def _parameter(value: Operand, dtype: DType, home: Backend) -> AnyTensor:
@@ -196,8 +213,8 @@ def normal(
     """Normally distributed floats, by the Box-Muller transform. In float32 they lie within 5.8 `std` of the mean."""
     sizes, home = _setting("normal", shape, backend, mean, std)
     kind = _float_type("normal", dtype, home)
-    radius = (-2 * (1 - _unit(sizes, kind, home)).log()).sqrt()
-    return _scaled(radius * (math.pi * _unit(sizes, kind, home)).cos(), mean, std, home)
+    radius = (-2 * (1 - _unit(sizes, working(kind), home)).log()).sqrt()
+    return cast(_scaled(radius * (math.pi * _unit(sizes, working(kind), home)).cos(), mean, std, home), kind)
 
 
 def integers(
@@ -271,22 +288,25 @@ def truncated_normal(
         )
     sizes, home = _setting("truncated_normal", shape, backend, mean, std)
     kind = _float_type("truncated_normal", dtype, home)
-    working = home.widest_float if lower > 1 or upper < -1 else kind  # in a tail, float32 has few values of erf
-    edge = 1 - float(np.finfo(working).eps)
+    wide = home.widest_float if lower > 1 or upper < -1 else working(kind)  # in a tail, float32 has few values of erf
+    edge = 1 - float(np.finfo(wide).eps)
     low, high = (min(max(math.erf(bound / math.sqrt(2)), -edge), edge) for bound in (lower, upper))
-    values = _inverse_erf(uniform(sizes, low, high, working, home)) * math.sqrt(2)
-    return _scaled(cast(values, kind).clip(lower, upper), mean, std, home)
+    values = _inverse_erf(uniform(sizes, low, high, wide, home)) * math.sqrt(2)
+    return cast(_scaled(cast(values, working(kind)).clip(lower, upper), mean, std, home), kind)
 
 
 def exponential(shape: ShapeLike = (), dtype: DTypeLike | None = None, backend: BackendLike | None = None) -> AnyTensor:
     """Exponentially distributed floats with mean 1. They are finite, and never 0."""
-    unit = uniform(shape, dtype=dtype, backend=backend)
-    return -(-unit.clip(float(np.finfo(unit.dtype).eps) / 4)).log1p()
+    kind = _float_type("exponential", dtype, backend_for_new(backend))
+    unit = uniform(shape, dtype=working(kind), backend=backend)
+    least = max(float(np.finfo(unit.dtype).eps) / 4, float(float_info(kind).smallest_subnormal))
+    return cast(-(-unit.clip(least)).log1p(), kind)
 
 
 def gumbel(shape: ShapeLike = (), dtype: DTypeLike | None = None, backend: BackendLike | None = None) -> AnyTensor:
     """Standard Gumbel noise, which is always finite."""
-    return -exponential(shape, dtype, backend).log()
+    kind = _float_type("gumbel", dtype, backend_for_new(backend))
+    return cast(-exponential(shape, working(kind), backend).log(), kind)
 
 
 def permutation(x: Size | AnyTensor, axis: int = 0, backend: BackendLike | None = None) -> AnyTensor:
@@ -303,7 +323,7 @@ def categorical(logits: AnyTensor, axis: int = -1, shape: ShapeLike | None = Non
 
     The result has the other axes of `logits`, or a `shape` that those broadcast to.
     """
-    scores = moveaxis(values := as_float(logits), as_axis("categorical", axis, values.ndim), -1)
+    scores = moveaxis(values := widened(as_float(logits)), as_axis("categorical", axis, values.ndim), -1)
     sizes = scores.shape[:-1] if shape is None else as_shape("categorical", shape)
     check_stretches("categorical", scores.shape[:-1], sizes)
     noise = gumbel((*sizes, scores.shape[-1]), scores.dtype, backend_for([scores]))
@@ -315,7 +335,7 @@ def multinomial(weights: AnyTensor, num_samples: Size, replacement: bool = False
 
     Without replacement, indices of weight 0 come only once all the others have been drawn.
     """
-    values, home = as_float(weights), backend_for([weights])
+    values, home = widened(as_float(weights)), backend_for([weights])
     as_axis("multinomial", -1, values.ndim)
     if not replacement:
         return topk(values / exponential(values.shape, values.dtype, home), num_samples)[1]

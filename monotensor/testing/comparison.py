@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from monotensor.tensors.dtypes import float16, float_info, is_float, working
 from monotensor.testing.operands import Array, Case
 
 
@@ -12,10 +13,12 @@ def assert_matches(got: Array, want: Array, tolerance: float = 0, scale: float =
     want = np.asarray(want)
     if (got.dtype, got.shape) != (want.dtype, want.shape):
         raise AssertionError(f"{label}: the result is {got.dtype}{got.shape}, not {want.dtype}{want.shape}")
-    if tolerance and want.dtype.kind == "f":
-        info = np.finfo(want.dtype)
+    if tolerance and is_float(want.dtype):
+        info, wide = float_info(want.dtype), working(want.dtype)
+        got, want = got.astype(wide, copy=False), want.astype(wide, copy=False)
+        eps, tiny = wide.type(info.eps), info.smallest_subnormal if info.dtype == float16 else info.tiny
         with np.errstate(all="ignore"):
-            allowed = tolerance * info.eps * np.maximum(abs(want), scale) + info.tiny  # programs flush subnormals
+            allowed = tolerance * eps * np.maximum(abs(want), scale) + tiny  # programs flush subnormals
             right = np.where(np.isfinite(want), abs(got - want) <= allowed, got == want)
     else:
         right = got == want

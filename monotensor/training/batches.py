@@ -9,6 +9,7 @@ import numpy as np
 
 from monotensor.optim.checks import check_count
 from monotensor.runtime.errors import DTypeError, ShapeError
+from monotensor.tensors.dtypes import is_float
 from monotensor.tensors.functions.creation import tensor
 from monotensor.tensors.functions.operands import is_tensor
 from monotensor.tensors.module import Module
@@ -35,7 +36,7 @@ def _columns(what: str, given: Any) -> list[Any]:
     if not _is_array(given) and not isinstance(given, tuple | list):
         raise DTypeError(f"{what} must be a tuple of arrays, such as (inputs, targets), not a {type(given).__name__}")
     columns = [x if is_tensor(x) else np.asarray(x) for x in ([given] if _is_array(given) else given)]
-    if unfit := [x.dtype for x in columns if x.dtype.kind not in "biuf"]:
+    if unfit := [x.dtype for x in columns if x.dtype.kind not in "biu" and not is_float(x.dtype)]:
         raise DTypeError(f"{what} must hold numbers, but one array is {unfit[0]}; turn labels into class numbers")
     if not columns or not all(x.ndim for x in columns) or not columns[0].shape[0]:
         shapes = [x.shape for x in columns]
@@ -138,4 +139,4 @@ class Batches:
 
     def _converted(self, arrays: list[Any]) -> Batch:
         dtype, backend = (self._like.stored.dtype, self._like.stored.backend) if self._like else (None, None)
-        return [tensor(x, dtype if x.dtype.kind == "f" else None, backend) for x in arrays]
+        return [tensor(x, dtype if is_float(x.dtype) else None, backend) for x in arrays]

@@ -9,6 +9,7 @@ from monotensor.runtime.errors import BoundsError, DTypeError, OptionError, Shap
 from monotensor.tensors.dtypes import Float, kind_of
 from monotensor.tensors.functions.operands import as_float, as_tensor
 from monotensor.tensors.functions.shapes import stack
+from monotensor.tensors.functions.widening import widened
 from monotensor.tensors.module import Module, members
 from monotensor.tensors.tensor import AnyTensor
 from monotensor.training.batches import Batch, Batches, Data, Shard
@@ -58,7 +59,7 @@ class Objective:
             scores = [score(output, batch[-1]) for score in (self.loss, *self.metrics.values())]
         if as_tensor(scores[0]).ndim:
             raise ShapeError(f"the loss must be one number, not shape {scores[0].shape}; reduce it with .mean()")
-        return scores[0], stack([as_float(score).mean() for score in scores])
+        return scores[0], stack([widened(as_float(score)).mean() for score in scores])
 
     def scores(self, batch: Batch) -> AnyTensor:
         return self(batch)[1]

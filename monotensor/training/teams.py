@@ -12,7 +12,7 @@ from monotensor.distributed.job import Communicator, communicator, on_first
 from monotensor.optim import Optimizer
 from monotensor.runtime.errors import OptionError
 from monotensor.tensors import random
-from monotensor.tensors.dtypes import Float, kind_of
+from monotensor.tensors.dtypes import Float, kind_of, working
 from monotensor.tensors.functions.operands import as_tensor
 from monotensor.tensors.state import Param, State
 from monotensor.tensors.tensor import AnyTensor
@@ -95,7 +95,7 @@ class Team:
         """The wish to stop travels with the gradients, so that all stop after the same step."""
         model, agreed = objective.model, Event()
         home = next(iter(optimizer.params.values())).stored
-        weight, wish = (State(home.backend.from_numpy(np.zeros((), home.dtype))) for _ in range(2))
+        weight, wish = (State(home.backend.from_numpy(np.zeros((), working(home.dtype)))) for _ in range(2))
         buffers = [x for x in model.states().values() if x.persistent and not isinstance(x, Param)]
         buffers = [x for x in buffers if kind_of(x.stored.dtype) is Float]
 

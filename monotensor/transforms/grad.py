@@ -8,6 +8,7 @@ import numpy as np
 from monotensor.runtime.errors import DTypeError, OptionError, ShapeError, TraceError
 from monotensor.tensors.control import Tensors
 from monotensor.tensors.dispatch import backend_for
+from monotensor.tensors.dtypes import Float, kind_of
 from monotensor.tensors.functions.creation import ones_like
 from monotensor.tensors.functions.operands import as_tensor
 from monotensor.tensors.module import Module
@@ -133,7 +134,7 @@ def _differentiate(
                 f"{name} needs a function that returns one number, not shape {value.shape}; "
                 "reduce it with .sum() or .mean(), or use mt.jacobian or mt.vjp"
             )
-        if value.dtype.kind != "f":
+        if kind_of(value.dtype) is not Float:
             raise DTypeError(f"{name} needs a function that returns a real float, not {value.dtype}")
         return answer(call.arrange(call.pull([ones_like(value)], last_time=True)), value, *call.aux)
 

@@ -15,7 +15,7 @@ from monotensor.tensors.backend import Backend
 from monotensor.tensors.batching import Examples
 from monotensor.tensors.control import Body, Tensors
 from monotensor.tensors.dispatch import TRANSFORM, backend_for, run
-from monotensor.tensors.dtypes import DType, as_dtype, bool_, promote
+from monotensor.tensors.dtypes import DType, as_dtype, bool_, is_float, promote, working
 from monotensor.tensors.functions.creation import zeros_like
 from monotensor.tensors.functions.operands import SCALARS, as_tensor, filled, is_tensor, scalar_dtype
 from monotensor.tensors.guards import require
@@ -114,29 +114,29 @@ def invoke(routine: NumbaRoutine, stated: DType | None, rule: Rule | None, *args
 
 
 def _typed(routine: NumbaRoutine, dtype: DType | None, args: Sequence[Any]) -> tuple[Tensors, DType]:
-    """Tensors keep their dtypes. Python's floats and a float result take that of the float tensors."""
+    """Tensors keep their dtypes. A float result takes that of the float tensors, and Python's floats at least that."""
     backend = backend_for(args)
     given = [x if isinstance(x, SCALARS) else as_tensor(x, backend) for x in args]
     tensors = [x for x in given if is_tensor(x)]
 
     def common(kinds: str, default: DType) -> DType:
-        alike = [x for x in tensors if x.dtype.kind in kinds]
+        alike = [x for x in tensors if working(x.dtype).kind in kinds]
         return reduce(promote, [x.dtype for x in alike if x.shape] or [x.dtype for x in alike] or [default])
 
     real = common("f", backend.float_dtype)
 
     def number(value: Any) -> AnyTensor:
         own = value.dtype if isinstance(value, np.integer) else scalar_dtype(value, backend)
-        return filled(backend, (), value, real if own.kind == "f" else own)
+        return filled(backend, (), value, working(real) if is_float(own) else own)
 
     operands = [x if is_tensor(x) else number(x) for x in given]
-    if unfit := [x.dtype for x in operands if x.dtype.kind not in "biuf"]:
+    if unfit := [x.dtype for x in operands if x.dtype.kind == "c"]:
         raise DTypeError(f"the kernel {routine} takes real tensors, not {unfit[0]}; pass .real and .imag")
     if dtype is not None:
         return operands, dtype
-    if not routine.returns and all(x.dtype.kind != "f" for x in operands):
+    if not routine.returns and not any(is_float(x.dtype) for x in operands):
         raise DTypeError(f"no input of the kernel {routine} is a float, so name its result's type: mt.kernel(dtype=)")
-    kind = returned_kind(routine, tuple(x.dtype for x in operands)) if routine.returns else "f"
+    kind = returned_kind(routine, tuple(working(x.dtype) for x in operands)) if routine.returns else "f"
     return operands, real if kind == "f" else bool_ if kind == "b" else common("iu", backend.int_dtype)
 
 
@@ -196,7 +196,7 @@ def kernel(
         raise OptionError("threads= is for a kernel with a layout; an elementwise one has a thread for each element")
     size_of(str(threads), dict.fromkeys(layout.names if layout else (), 1))
     result = None if dtype is None else as_dtype(dtype)
-    if result is not None and result.kind not in "biuf":
+    if result is not None and result.kind == "c":
         raise DTypeError(f"a kernel gives real numbers, not {result}; give the two parts as two results")
     make = partial(Kernel, layout=layout, gradient=gradient, wgsl=wgsl, threads=str(threads), dtype=result)
     return make if first is None or layout else make(first)  # type: ignore[arg-type]

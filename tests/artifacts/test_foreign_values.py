@@ -10,6 +10,7 @@ from monotensor.runtime import status
 from tests import test_values as values
 from tests.artifacts.emulated import FOREIGN, EmulatedPath
 from tests.codegen import test_maths as maths
+from tests.halves import check_conversions
 
 PATHS = [EmulatedPath(Deployment(target), symbolic) for symbolic in (True, False) for target in FOREIGN]
 _QUICK_EVERY = 11  # batches. It shares no factor with the number of paths, so each path gets a turn
@@ -126,3 +127,8 @@ def test_one_chip(target, cpu, features, name, needs):
 
     got = EmulatedPath(deployment).prepare(function, mt.Spec(("n", 9)))(x)
     np.testing.assert_allclose(got, function(mt.tensor(x)).numpy(), atol=1e-5)
+
+
+@pytest.mark.parametrize("target", [pytest.param(x, marks=() if x == "wasm32" else pytest.mark.full) for x in FOREIGN])
+def test_conversions_of_16_bit_floats(target):
+    check_conversions(EmulatedPath(Deployment(target)))

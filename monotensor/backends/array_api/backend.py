@@ -13,7 +13,7 @@ from monotensor.backends.array_api import rules
 from monotensor.backends.array_api.standard import Table, standard_table
 from monotensor.runtime.errors import BackendError, DTypeError
 from monotensor.tensors.backend import Spelling, TableBackend, Typed
-from monotensor.tensors.dtypes import ELEMENTS, DType
+from monotensor.tensors.dtypes import ELEMENTS, DType, bfloat16, float16, is_half
 from monotensor.tensors.ops import AnyOp
 from monotensor.tensors.selection import get_backend, is_shared
 from monotensor.tensors.tensor import AnyTensor, Tensor
@@ -29,11 +29,13 @@ class ArrayApi(TableBackend):
     array_class: ClassVar[str]  # an attribute of the module that has the backend's name
     needs: ClassVar[tuple[str, ...]] = ("array_api_compat",)  # packages besides that one
     agrees: ClassVar[Collection[str]] = ()  # the operations of `rules.RULES` that the library does our way by itself
+    has_bfloat16: ClassVar[bool] = True
     lacks: ClassVar[Mapping[str, Collection[DType]]] = {}  # the element types for which it cannot do an operation
     limits: ClassVar[tuple[str, ...]] = ()  # what else it refuses, in words
 
     def __init__(self, device: Any = None, float: DTypeLike = "float32") -> None:
         super().__init__(float)
+        self.check_held(self.float_dtype)
         try:
             self.library: Any = import_module(self.name)
             self.xp: Any = import_module(self.namespace)
@@ -70,11 +72,18 @@ class ArrayApi(TableBackend):
 
     def dtype_of(self, native: Any) -> DType:
         if native.dtype not in self._dtypes:
+            if native.dtype == getattr(self.library, "bfloat16", None):
+                return bfloat16()
             raise DTypeError(f"{native.dtype} is not a supported element type; convert the array to float32 first")
         return self._dtypes[native.dtype]
 
     def from_numpy(self, array: NDArray[Any]) -> AnyTensor:
+        self.check_held(array.dtype)
         return self.wrap(self.call(lambda: self.xp.asarray(array.copy(), device=self.native_device)))
+
+    def check_held(self, dtype: DType) -> None:
+        if not self.has_bfloat16 and is_half(dtype) and dtype != float16:
+            raise BackendError(f"{self.name} has no bfloat16; use float16 or float32, or backend='ndarray'")
 
     def owns(self, data: object) -> bool:
         return isinstance(data, getattr(self.library, self.array_class))
@@ -108,6 +117,8 @@ class ArrayApi(TableBackend):
         return None if op.name in self.agrees else rules.rule_for(op, *operands, **attributes)
 
     def spelling(self, op: AnyOp, *operands: Typed, **attributes: Any) -> Spelling | None:
+        if "dtype" in attributes:
+            self.check_held(attributes["dtype"])
         if operands and operands[0].dtype in self.lacks.get(op.name, ()):
             hint = "convert the tensor with .astype(), or use backend='ndarray'"
             raise BackendError(f"{self.name} cannot do {op} on {operands[0].dtype}; {hint}")

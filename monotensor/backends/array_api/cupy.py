@@ -21,6 +21,7 @@ class Cupy(ArrayApi):
     name = "cupy"
     namespace = "array_api_compat.cupy"
     array_class = "ndarray"
+    has_bfloat16 = False
     limits = ("Untested. It refuses the updates by index for which CuPy has no `ufunc.at`",)
 
     @classmethod

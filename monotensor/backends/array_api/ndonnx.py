@@ -41,6 +41,7 @@ class Ndonnx(ArrayApi):
     array_class = "Array"
     needs = ("onnxruntime",)
     lacks = onnx_rules.LACKS
+    has_bfloat16 = False
     limits = (
         "Complex tensors, except in `export_onnx`",
         "`bitcast` to a float type, which `signbit` and `copysign` need",
@@ -172,6 +173,7 @@ class Ndonnx(ArrayApi):
         return self.wrap(data.copy()) if self.owns(data) else None
 
     def from_numpy(self, array: NDArray[Any]) -> AnyTensor:
+        self.check_held(array.dtype)
         if array.dtype.kind == "c":
             raise BackendError("ndonnx has no complex numbers; use their .real and .imag, or backend='ndarray'")
         return self.wrap(self.xp.asarray(array))

@@ -10,7 +10,7 @@ from monotensor.backends.array_api.standard import Ints
 from monotensor.backends.array_api.unsigned import on_the_bits
 from monotensor.runtime.errors import BackendError
 from monotensor.tensors.backend import Backend, Typed
-from monotensor.tensors.dtypes import float32, float64, int64, uint64, unsigned_like
+from monotensor.tensors.dtypes import float16, float32, float64, int64, uint64, unsigned_like
 from monotensor.tensors.functions.padding import pad_axis, window
 from monotensor.tensors.ops import AnyOp
 from monotensor.tensors.symbolic import (
@@ -25,7 +25,8 @@ _ONLY_SIGNED = ("where", "negative", "max", "min", "cumulative", "argsort", "mat
 LACKS = {
     **dict.fromkeys(["cos", "tan", "sinh", "cosh", "asin", "acos", "atan", "asinh", "acosh", "atanh"], (float64,)),
     **dict.fromkeys(["erf", "gelu"], (float64,)),
-    **dict.fromkeys(["atan2", "hypot", "bitcast", "view_as_complex"], (float32, float64)),
+    **dict.fromkeys(["atan2", "hypot", "view_as_complex"], (float32, float64)),
+    "bitcast": (float16, float32, float64),
 }
 
 

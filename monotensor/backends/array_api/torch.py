@@ -10,7 +10,7 @@ from monotensor.backends.array_api.rules import Rule
 from monotensor.backends.array_api.standard import Ints, Table
 from monotensor.runtime.errors import BackendError
 from monotensor.tensors.backend import Spelling, Tailored, Typed
-from monotensor.tensors.dtypes import DType
+from monotensor.tensors.dtypes import DType, int16, is_half
 from monotensor.tensors.ops import AnyOp
 from monotensor.tensors.tensor import AnyTensor
 
@@ -79,8 +79,14 @@ class Torch(ArrayApi):
 
     def to_numpy(self, x: AnyTensor) -> NDArray[Any]:
         own = x.native.detach().to("cpu", copy=True)  # an optimiser writes to the original
-        array: NDArray[Any] = own.numpy(force=True)
-        return array
+        array: NDArray[Any] = (own.view(self.library.int16) if is_half(x.dtype) else own).numpy(force=True)
+        return array.view(x.dtype)
+
+    def from_numpy(self, array: NDArray[Any]) -> AnyTensor:
+        """PyTorch exchanges bfloat16 with NumPy only as its bits."""
+        if not is_half(array.dtype):
+            return super().from_numpy(array)
+        return self.wrap(super().from_numpy(array.view(int16)).native.view(getattr(self.library, array.dtype.name)))
 
     def hand_over(self, x: AnyTensor) -> AnyTensor:
         if x.native.requires_grad and self.library.is_grad_enabled():

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..abi import DECLINED
 from ..runnable import Builtin, Runnable
-from ..signature import Array, Manifest, as_array, bind_sizes, check_output
+from ..signature import Array, Manifest, as_array, bind_sizes, check_output, dtype_named
 from ..trees import LEAF
 from .arrays import Check, DeviceArray, Memory, from_stored, inherited, raise_for, read, stored_bytes
 from .device import Command, Device, Pipeline, Span
@@ -37,7 +37,9 @@ class GpuProgram(Runnable):
         self.pipeline = partial(_pipeline, device, code, self._pipelines)  # no method, which would make a cycle
         for number in () if lazy else range(len(code["shaders"])):
             self.pipeline(number)
-        self.weights = [DeviceArray.of(device, weights(at, shape, dtype)) for at, dtype, shape in code["weights"]]
+        # As bits, bfloat16 weights need no ml_dtypes.
+        held = [(at, shape, dtype.replace("bfloat16", "uint16")) for at, dtype, shape in code["weights"]]
+        self.weights = [DeviceArray.of(device, weights(*each)) for each in held]
         self._recordings: OrderedDict[tuple[int, ...], Recording] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -66,7 +68,7 @@ class GpuProgram(Runnable):
         return sum(sized.needs.values()), sized.outputs
 
     def _state_types(self) -> list[tuple[str, tuple[int, ...], np.dtype[Any]]]:
-        return [(x["name"], tuple(map(int, x["shape"])), np.dtype(x["dtype"])) for x in self.manifest["state"]]
+        return [(x["name"], tuple(map(int, x["shape"])), dtype_named(x["dtype"])) for x in self.manifest["state"]]
 
     def new_state(self) -> dict[str, Memory]:
         sizes = {name: stored_bytes(shape, dtype) for name, shape, dtype in self._state_types()}
@@ -120,7 +122,7 @@ class GpuLane:
         if len(inputs) != len(signature["inputs"]) or not (resident or all(type(x) is np.ndarray for x in inputs)):
             return DECLINED  # the session sees to names, structures and tensors
         inputs = tuple(
-            x if type(x) in (np.ndarray, DeviceArray) and x.dtype == info["dtype"] else as_array(x, info)
+            x if type(x) in (np.ndarray, DeviceArray) and x.dtype == dtype_named(info["dtype"]) else as_array(x, info)
             for x, info in zip(inputs, signature["inputs"], strict=True)
         )
         given = bind_sizes(signature, inputs)
@@ -148,7 +150,9 @@ class GpuLane:
         signature, recording = self.program.manifest["entries"][entry], self.program.recording(entry, sizes)
         sized, purpose = recording.sized, f"a value inside {signature['name']}"
         for number, (shape, info) in enumerate(zip(sized.outputs, signature["outputs"], strict=True)):
-            self._room(("outputs", number), stored_bytes(shape, np.dtype(info["dtype"])), f"a result of shape {shape}")
+            self._room(
+                ("outputs", number), stored_bytes(shape, dtype_named(info["dtype"])), f"a result of shape {shape}"
+            )
         for role, size in sized.needs.items():
             self._room(role, size, purpose)
         for number, x in enumerate(inputs):
@@ -168,7 +172,7 @@ class GpuLane:
         call = _Call(self.program, buffers, signature["name"], fails, checks)
         call.follow(recording)
         types = [
-            (shape, np.dtype(x["dtype"]))
+            (shape, dtype_named(x["dtype"]))
             for shape, x in zip(recording.sized.outputs, signature["outputs"], strict=True)
         ]
         if not stay:

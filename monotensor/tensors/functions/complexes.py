@@ -11,6 +11,7 @@ from monotensor.tensors.functions.creation import zeros_like
 from monotensor.tensors.functions.elementwise import atan2
 from monotensor.tensors.functions.operands import Operand, as_float, as_tensor, promoted
 from monotensor.tensors.functions.shapes import stack
+from monotensor.tensors.functions.widening import in_float32, widened
 from monotensor.tensors.ops import broadcast_shapes
 from monotensor.tensors.plans import planned
 
@@ -25,10 +26,11 @@ def view_as_real(z: Tensor[B, Any, Complex]) -> Tensor[B, Any, Float]:
 
 def view_as_complex(pairs: Tensor[B, Any, Float]) -> Tensor[B, Any, Complex]:
     """The inverse of `view_as_real`."""
-    return run(Backend.view_as_complex, as_tensor(pairs))
+    return run(Backend.view_as_complex, widened(as_tensor(pairs)))
 
 
 @planned
+@in_float32
 def complex(real: Operand, imag: Operand) -> AnyTensor:
     """`real + 1j * imag`, in which an infinite part leaves the other alone."""
     parts = promoted((real, imag), floats=True)
@@ -37,6 +39,7 @@ def complex(real: Operand, imag: Operand) -> AnyTensor:
 
 
 @planned
+@in_float32
 def polar(size: Operand, angle: Operand) -> AnyTensor:
     """`size * exp(1j * angle)`."""
     r, turn = promoted((size, angle), floats=True)

@@ -13,6 +13,7 @@ from monotensor.runtime.errors import DTypeError, ShapeError
 from monotensor.tensors.dtypes import bool_, int64
 from monotensor.tensors.functions.matrices import diagonal
 from monotensor.tensors.functions.operands import Operand, cast, promoted
+from monotensor.tensors.functions.widening import in_float32
 from monotensor.tensors.guards import require
 from monotensor.tensors.plans import planned
 from monotensor.tensors.symbolic import Size, product, resolve, same
@@ -125,6 +126,7 @@ def _cheapest(terms: Sequence[_Term], output: Sequence[str], sizes: dict[str, Si
 
 
 @planned
+@in_float32
 def einsum(equation: str, *operands: Operand) -> AnyTensor:
     """Products summed over the labels that the result lacks, as in NumPy: `einsum("bij,bjk->bik", a, b)`."""
     if not isinstance(equation, str) or not operands:

@@ -11,7 +11,8 @@ from numpy.typing import DTypeLike
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.dispatch import Handle, run
 from monotensor.tensors.dtypes import FLOAT, INEXACT, Bool, Complex, Float, as_dtype, bool_, kind_of
-from monotensor.tensors.functions.operands import Operand, as_inexact, as_tensor, cast, promoted
+from monotensor.tensors.functions.operands import Operand, as_inexact, as_tensor, cast, promoted, promotion
+from monotensor.tensors.functions.widening import floats_in_float32
 from monotensor.tensors.ops import Elementwise
 from monotensor.tensors.plans import planned
 
@@ -32,7 +33,7 @@ def _same_kind(op: Elementwise[...]) -> Callable[[Tensor[B, D, K]], Tensor[B, D,
 
 
 def _to_float(op: Elementwise[...]) -> Callable[[Tensor[B, D, Any]], Tensor[B, D, Float]]:
-    return _public(lambda x: run(op, as_inexact(x)), op.name)
+    return _public(floats_in_float32(lambda x: run(op, as_inexact(x))), op.name)
 
 
 def _rounding(op: Elementwise[...]) -> Callable[[Tensor[B, D, K]], Tensor[B, D, K]]:
@@ -48,9 +49,10 @@ def _binary(op: Elementwise[...], *, exact: bool = False) -> Callable[[Operand, 
 
     def function(a: Any, b: Any) -> AnyTensor:
         alike = isinstance(a, Handle) and isinstance(b, Handle) and a.dtype is b.dtype
-        if not alike or (floats and kind_of(a.dtype) is not Float):
-            a, b = promoted((a, b), floats=floats, complexes=True, exact=exact)
-        return run(op, a, b)
+        if alike and (not floats or kind_of(a.dtype) is Float):
+            return run(op, a, b)
+        (a, b), dtype = promotion((a, b), floats=floats, complexes=True, exact=exact, wide=not exact)
+        return run(op, a, b) if a.dtype == dtype else cast(run(op, a, b), dtype)
 
     return _public(function, op.name)
 
@@ -120,7 +122,11 @@ def greater_equal(a: Operand, b: Operand) -> AnyTensor:
 @planned
 def pow(base: Operand, exponent: Operand) -> AnyTensor:
     """`base ** exponent`. An integer to a negative power is the true result rounded toward zero."""
-    x, power = promoted((base, exponent))
+    (x, power), dtype = promotion((base, exponent), wide=True)
+    return cast(_power(x, power, exponent), dtype)
+
+
+def _power(x: AnyTensor, power: AnyTensor, exponent: Operand) -> AnyTensor:
     if isinstance(exponent, int | float) and kind_of(x.dtype) is not Bool:
         if exponent in (1, 2, 3):
             return x if exponent == 1 else x * x if exponent == 2 else x * x * x
@@ -140,6 +146,7 @@ def reciprocal(x: Tensor[B, D, Any]) -> Tensor[B, D, Float]:
 
 
 @planned
+@floats_in_float32
 def rsqrt(x: Tensor[B, D, Any]) -> Tensor[B, D, Float]:
     return divide(1, sqrt(x))
 

@@ -13,6 +13,7 @@ from monotensor.tensors.functions.elementwise import where
 from monotensor.tensors.functions.operands import AxisLike, Operand, as_axes, as_axis, as_size, as_tensor, promoted
 from monotensor.tensors.functions.padding import along, pad_axis, window
 from monotensor.tensors.functions.shapes import stack
+from monotensor.tensors.functions.widening import in_float32
 from monotensor.tensors.guards import require
 from monotensor.tensors.plans import planned
 from monotensor.tensors.symbolic import Size, maximum, minimum, product, resolve
@@ -108,6 +109,7 @@ def _vectors(name: str, a: Operand, b: Operand, axis: int) -> tuple[AnyTensor, A
 
 
 @planned
+@in_float32
 def vecdot(a: Operand, b: Operand, axis: int = -1) -> AnyTensor:
     """The dot products of the vectors along an axis, with `a` conjugated. The other axes broadcast."""
     left, right, at = _vectors("vecdot", a, b, axis)
@@ -115,6 +117,7 @@ def vecdot(a: Operand, b: Operand, axis: int = -1) -> AnyTensor:
 
 
 @planned
+@in_float32
 def cross(a: Operand, b: Operand, axis: int = -1) -> AnyTensor:
     """The cross products of the vectors along an axis of size 3. The other axes broadcast."""
     left, right, at = _vectors("cross", a, b, axis)
@@ -125,6 +128,7 @@ def cross(a: Operand, b: Operand, axis: int = -1) -> AnyTensor:
 
 
 @planned
+@in_float32
 def tensordot(a: Operand, b: Operand, axes: int | Sequence[AxisLike] = 2) -> AnyTensor:
     """Products summed over the last `axes` axes of `a` and the first of `b`, or over a pair of lists of axes."""
     left, right = promoted((a, b))
@@ -146,6 +150,7 @@ def tensordot(a: Operand, b: Operand, axes: int | Sequence[AxisLike] = 2) -> Any
 
 
 @planned
+@in_float32
 def dot(a: Operand, b: Operand) -> AnyTensor:
     """As in NumPy: products summed over the last axis of `a` and the last but one of `b`, or its only one."""
     left, right = promoted((a, b))

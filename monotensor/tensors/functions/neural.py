@@ -21,7 +21,9 @@ from monotensor.tensors.functions.operands import (
     cast,
     filled,
     promoted,
+    promotion,
 )
+from monotensor.tensors.functions.widening import in_float32
 from monotensor.tensors.guards import require
 from monotensor.tensors.plans import planned
 from monotensor.tensors.symbolic import resolve
@@ -55,6 +57,7 @@ def log_softmax(x: Tensor[B, D, Any], axis: int = -1) -> Tensor[B, D, Float]:
 
 
 @planned
+@in_float32
 def layer_norm(
     x: Tensor[B, D, Float],
     normalized_shape: ShapeLike | None = None,
@@ -92,7 +95,7 @@ def attention(
     key. `scale` is `1 / sqrt(width)` by default. `dropout` is the share of the weights that `mt.random` zeroes, in
     any mode; unless it is 0, the scores are held in memory.
     """
-    queries, keys, values = promoted((q, k, v), floats=True)
+    (queries, keys, values), rounded = promotion((q, k, v), floats=True, wide=True)
     if min(queries.ndim, keys.ndim, values.ndim) < 2:
         raise ShapeError(f"attention needs two axes or more, but got {queries.shape}, {keys.shape} and {values.shape}")
     backend, dtype = backend_for((queries, keys, values, mask)), queries.dtype
@@ -109,11 +112,12 @@ def attention(
     scaled = queries * (rsqrt(filled(backend, (), width, dtype)) if scale is None else scale)
     operands = scaled, keys, values, cast(bias, dtype), length
     if dropout == 0:
-        return run(Backend.attention, *operands, causal=bool(causal))
+        return cast(run(Backend.attention, *operands, causal=bool(causal)), rounded)
     if not 0 < dropout <= 1:
         raise ShapeError(f"attention's dropout is a probability from 0 to 1, not {dropout}")
     from monotensor.tensors.random import bernoulli  # which needs `Tensor`, whose methods these functions are
 
     shape = (*Backend.attention.infer(*operands, causal=bool(causal)).shape[:-1], keys.shape[-2])
     kept, gain = bernoulli(1 - dropout, shape, backend), 1 / (1 - dropout) if dropout < 1 else 0
-    return plain_attention(backend, *operands, bool(causal), lambda weights: where(kept, weights * gain, 0))
+    mixed = plain_attention(backend, *operands, bool(causal), lambda weights: where(kept, weights * gain, 0))
+    return cast(mixed, rounded)

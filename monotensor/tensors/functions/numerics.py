@@ -8,9 +8,10 @@ import numpy as np
 
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.dispatch import run
-from monotensor.tensors.dtypes import INEXACT, Bool, Complex, Float, as_dtype, kind_of
+from monotensor.tensors.dtypes import INEXACT, Bool, Complex, Float, as_dtype, float_info, kind_of
 from monotensor.tensors.functions.elementwise import greater_of, isfinite, lesser_of, where
 from monotensor.tensors.functions.operands import Operand, as_float, as_tensor, promoted
+from monotensor.tensors.functions.widening import floats_in_float32, in_float32
 from monotensor.tensors.plans import planned
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ def stop_gradient(x: Tensor[B, D, K]) -> Tensor[B, D, K]:
 
 
 @planned
+@in_float32
 def logaddexp(a: Operand, b: Operand) -> AnyTensor:
     """`log(exp(a) + exp(b))`, without overflow."""
     x, y = promoted((a, b), floats=True)
@@ -45,6 +47,7 @@ def copysign(magnitude: Operand, sign: Operand) -> AnyTensor:
 
 
 @planned
+@in_float32
 def fmod(a: Operand, b: Operand) -> AnyTensor:
     """The remainder that has the sign of `a`, as in C and Rust. That of `%` has the sign of `b`."""
     x, y = promoted((a, b))
@@ -55,11 +58,13 @@ def fmod(a: Operand, b: Operand) -> AnyTensor:
 
 
 @planned
+@floats_in_float32
 def exp2(x: Tensor[B, D, Any]) -> Tensor[B, D, Float]:
     return run(Backend.exp2, as_float(x))
 
 
 @planned
+@in_float32
 def lerp(start: Operand, end: Operand, weight: Operand) -> AnyTensor:
     """`start + weight * (end - start)`, exact at both ends."""
     a, b, share = promoted((start, end, weight), floats=True)
@@ -75,12 +80,13 @@ def nan_to_num(
         return run(Backend.view_as_complex, nan_to_num(run(Backend.view_as_real, x), nan, posinf, neginf))
     if kind_of(x.dtype) is not Float:
         return x
-    limit = float(np.finfo(x.dtype).max)
+    limit = float(float_info(x.dtype).max)
     high = where(x == np.inf, limit if posinf is None else posinf, x)
     return where(x.isnan(), nan, where(x == -np.inf, -limit if neginf is None else neginf, high))
 
 
 @planned
+@in_float32
 def isclose(a: Operand, b: Operand, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> AnyTensor:
     """Whether `|a - b| <= atol + rtol * |b|`. An infinity is close only to itself."""
     x, y = promoted((a, b))

@@ -25,9 +25,11 @@ from monotensor.tensors.dtypes import (
     as_dtype,
     bool_,
     complex_like,
+    is_float,
     kind_of,
     limits,
     promote,
+    working,
 )
 from monotensor.tensors.guards import require
 from monotensor.tensors.numbers import Number, plain
@@ -70,7 +72,8 @@ def copied(data: Any, backend: Backend, dtype: DType | None = None) -> AnyTensor
             dtype = backend.float_dtype
         elif dtype is None and array.dtype.kind == "c":
             dtype = complex_like(backend.float_dtype)
-    if dtype is not None and array.dtype.kind + dtype.kind in ("ff", "fc", "cc"):
+    alike = INEXACT if is_float(array.dtype) else (Complex,) if array.dtype.kind == "c" else ()
+    if dtype is not None and kind_of(dtype) in alike:  # converted here, since the backend may lack the wider type
         with np.errstate(over="ignore"):
             array = array.astype(dtype, copy=False)
     x = backend.from_numpy(array.astype(as_dtype(array.dtype), copy=False).view(as_dtype(array.dtype)))
@@ -157,14 +160,26 @@ def _common_dtype(tensors: list[AnyTensor], numbers: list[Any], backend: Backend
     return complex_like(next(x for x in found if kind_of(x) in INEXACT)) if kind_of(highest) is Complex else highest
 
 
-def promoted(
-    values: Sequence[Any], *, floats: bool = False, complexes: bool = False, exact: bool = False, beside: object = None
-) -> list[AnyTensor]:
-    """The operands as tensors of one dtype, by PyTorch's rule.
+def promoted(values: Sequence[Any], **options: Any) -> list[AnyTensor]:
+    """The operands as tensors of one dtype. The options are those of `promotion`."""
+    return promotion(values, **options)[0]
+
+
+def promotion(
+    values: Sequence[Any],
+    *,
+    floats: bool = False,
+    complexes: bool = False,
+    exact: bool = False,
+    wide: bool = False,
+    beside: object = None,
+) -> tuple[list[AnyTensor], DType]:
+    """The operands as tensors of one dtype, by PyTorch's rule, and that dtype.
 
     Tensors with axes outrank those without, which outrank numbers; a lower rank matters only if its kind is higher.
     `floats` asks for a float type, or with `complexes` a complex one too. `exact` never cuts an integer down to fit,
-    as comparisons need. `beside` is a further operand, which has a say only in the backend.
+    as comparisons need. `beside` is a further operand, which has a say only in the backend. With `wide`, the
+    tensors are float32 where the dtype is a 16-bit float, so that no number is rounded before the arithmetic.
     """
     backend = backend_for((*values, beside))
     operands = [x if isinstance(x, SCALARS) else as_tensor(x, backend) for x in values]
@@ -181,7 +196,8 @@ def promoted(
         elif not low <= number <= high:  # it lies beyond every element, as infinity does
             operands = [x if is_tensor(x) else math.inf if number > 0 else -math.inf for x in operands]
             dtype = backend.float_dtype
-    return [cast(x, dtype) if is_tensor(x) else filled(backend, (), x, dtype) for x in operands]
+    held = working(dtype) if wide else dtype
+    return [cast(x, held) if is_tensor(x) else filled(backend, (), x, held) for x in operands], dtype
 
 
 def as_size(name: str, size: Any) -> Size:

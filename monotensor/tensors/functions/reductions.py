@@ -10,6 +10,7 @@ from monotensor.tensors.dtypes import INEXACT, Bool, Float, Int, bool_, int64, k
 from monotensor.tensors.functions.complexes import squared_size
 from monotensor.tensors.functions.elementwise import root
 from monotensor.tensors.functions.operands import AxisLike, as_axes, as_axis, as_inexact, as_tensor, cast
+from monotensor.tensors.functions.widening import floats_in_float32
 from monotensor.tensors.ops import AnyOp
 from monotensor.tensors.plans import planned
 from monotensor.tensors.symbolic import maximum, product
@@ -68,11 +69,13 @@ def all(x: Tensor[B, Any, Any], axis: AxisLike = None, keepdims: bool = False) -
 
 
 @planned
+@floats_in_float32
 def mean(x: Tensor[B, Any, Any], axis: AxisLike = None, keepdims: bool = False) -> Tensor[B, Any, Float]:
     return _reduce(Backend.mean, as_inexact(x), axis, keepdims)
 
 
 @planned
+@floats_in_float32
 def var(
     x: Tensor[B, Any, Any], axis: AxisLike = None, keepdims: bool = False, *, correction: int = 0
 ) -> Tensor[B, Any, Float]:
@@ -84,6 +87,7 @@ def var(
 
 
 @planned
+@floats_in_float32
 def std(
     x: Tensor[B, Any, Any], axis: AxisLike = None, keepdims: bool = False, *, correction: int = 0
 ) -> Tensor[B, Any, Float]:

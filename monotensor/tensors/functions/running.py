@@ -11,6 +11,7 @@ from monotensor.tensors.dtypes import INEXACT, Bool, int64, kind_of
 from monotensor.tensors.functions.operands import Operand, as_axis, as_size, as_tensor, cast
 from monotensor.tensors.functions.padding import along, pad_axis
 from monotensor.tensors.functions.shapes import concat
+from monotensor.tensors.functions.widening import in_float32
 from monotensor.tensors.plans import planned
 
 if TYPE_CHECKING:
@@ -54,6 +55,7 @@ def cummin(x: Tensor[B, Any, K], axis: int | None = None) -> Tensor[B, Any, K]:
 
 
 @planned
+@in_float32
 def diff(
     x: Tensor[B, D, K], n: int = 1, axis: int = -1, prepend: Operand | None = None, append: Operand | None = None
 ) -> Tensor[B, D, K]:

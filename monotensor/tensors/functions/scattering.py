@@ -14,6 +14,7 @@ from monotensor.tensors.functions.operands import Operand, as_axis, as_shape, as
 from monotensor.tensors.functions.padding import window
 from monotensor.tensors.functions.pieces import unstack
 from monotensor.tensors.functions.updates import as_values, update
+from monotensor.tensors.functions.widening import widened
 from monotensor.tensors.guards import require
 from monotensor.tensors.plans import planned
 from monotensor.tensors.symbolic import Shape, Size, same
@@ -85,11 +86,11 @@ def scatter_reduce(
     if not include_self:
         identity = {"prod": True, "amax": limits(x.dtype)[0], "amin": limits(x.dtype)[1]}.get(reduce, False)
         x = _scatter("scatter_reduce", x, axis, index, identity, "set")
-    result = _scatter("scatter_reduce", x, axis, index, source, _COMBINE[reduce])
     if reduce != "mean":
-        return result
+        return _scatter("scatter_reduce", x, axis, index, source, _COMBINE[reduce])
+    result = _scatter("scatter_reduce", widened(x), axis, index, source, "add")
     counts = scatter_add(filled(backend_for([x]), x.shape, int(include_self), int64), axis, index, 1).clip(1)
-    return result / counts if kind_of(x.dtype) is Float else cast(result // counts, x.dtype)
+    return cast(result / counts if kind_of(x.dtype) is Float else result // counts, x.dtype)
 
 
 @planned

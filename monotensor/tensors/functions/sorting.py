@@ -15,6 +15,7 @@ from monotensor.tensors.functions.elementwise import where
 from monotensor.tensors.functions.indexing import take_along_axis
 from monotensor.tensors.functions.operands import AxisLike, as_axes, as_axis, as_float, as_size, as_tensor, cast
 from monotensor.tensors.functions.shapes import moveaxis
+from monotensor.tensors.functions.widening import floats_in_float32
 from monotensor.tensors.guards import require
 from monotensor.tensors.ops import AnyOp
 from monotensor.tensors.plans import planned
@@ -53,6 +54,7 @@ def topk(
     return take_along_axis(x, indices, axis), indices
 
 
+@floats_in_float32
 def quantile(
     x: Tensor[B, Any, Any], q: float | Sequence[float], axis: AxisLike = None, keepdims: bool = False
 ) -> Tensor[B, Any, Float]:

@@ -12,6 +12,7 @@ from monotensor.tensors.dispatch import run
 from monotensor.tensors.dtypes import Float, Int
 from monotensor.tensors.functions.elementwise import isfinite, root, where
 from monotensor.tensors.functions.operands import AxisLike, as_axes, as_float, as_inexact, as_tensor
+from monotensor.tensors.functions.widening import floats_in_float32
 from monotensor.tensors.plans import planned
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 
 @planned
+@floats_in_float32
 def logsumexp(x: Tensor[B, Any, Any], axis: AxisLike = None, keepdims: bool = False) -> Tensor[B, Any, Float]:
     """`log(sum(exp(x)))`, without overflow."""
     values = as_float(x)
@@ -33,6 +35,7 @@ def logsumexp(x: Tensor[B, Any, Any], axis: AxisLike = None, keepdims: bool = Fa
 
 
 @planned
+@floats_in_float32
 def norm(
     x: Tensor[B, Any, Any], ord: float = 2, axis: AxisLike = None, keepdims: bool = False
 ) -> Tensor[B, Any, Float]:

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from monotensor.runtime.errors import DTypeError
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.dispatch import backend_for, run
-from monotensor.tensors.dtypes import KIND_ORDER, kind_of
+from monotensor.tensors.dtypes import KIND_ORDER, is_half, kind_of
 from monotensor.tensors.functions.elementwise import where
 from monotensor.tensors.functions.indexing import Selection, check_mask, is_array, is_mask, select
 from monotensor.tensors.functions.operands import SCALARS, Operand, as_tensor, cast, copied, filled, scalar_dtype
+from monotensor.tensors.functions.widening import widened
 from monotensor.tensors.guards import require
 from monotensor.tensors.ops import broadcast_shapes
 from monotensor.tensors.plans import planned
@@ -119,6 +120,8 @@ def _update_masked(x: AnyTensor, items: list[Any], values: AnyTensor, combine: s
 
 @planned
 def update(x: AnyTensor, key: Any, value: Any, combine: str) -> AnyTensor:
+    if is_half(x.dtype) and combine in ("add", "multiply") and isinstance(value, SCALARS):  # which is not rounded
+        return cast(update(widened(x), key, value, combine), x.dtype)
     values = as_values(x, value)
     if (masked := _update_masked(x, list(key) if isinstance(key, tuple) else [key], values, combine)) is not None:
         return masked

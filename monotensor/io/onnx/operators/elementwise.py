@@ -110,20 +110,8 @@ def cast(x: AnyTensor, *, to: int, saturate: int = 1, round_mode: str = "up") ->
     if to not in HALVES:
         return x
     fixed = x.detach()
-    rounded = _as_float16(fixed) if to == TensorProto.FLOAT16 else _rounded(fixed, 16)
+    rounded = fixed.astype("float16" if to == TensorProto.FLOAT16 else "bfloat16").astype(x.dtype)
     return mt.where(x.isfinite(), rounded - (fixed - x), x)  # less a zero, through which the gradient passes
-
-
-def _rounded(x: AnyTensor, dropped: int) -> AnyTensor:
-    """Float32 without its last bits, to the nearest and on a tie to even."""
-    bits = x.bitcast("uint32")
-    kept = (bits + ((1 << dropped - 1) - 1) + (bits >> dropped & 1)) >> dropped << dropped
-    return mt.where(x.isnan(), x, kept.bitcast("float32"))
-
-
-def _as_float16(x: AnyTensor) -> AnyTensor:
-    near = mt.where(x.abs() < 2.0**-14, (x * 2.0**24).round() * 2.0**-24, _rounded(x, 13))  # subnormal, or normal
-    return mt.where(near.abs() > 65504, near * math.inf, near)
 
 
 @operator("CastLike")
