@@ -54,9 +54,9 @@ def test_eager(dtype, step):
 
 def _programs():
     """A program has cases from all over the table. The types and the paths take turns."""
-    count, paths = -(-len(CASES) // _IN_A_PROGRAM), [COMPILED[0], GPU_COMPILED[0], COMPILED[len(COMPILED) // 2 - 1]]
+    count, paths = -(-len(CASES) // _IN_A_PROGRAM), [COMPILED[0], GPU_COMPILED[0], *COMPILED[1:3]]
     for number in range(count):
-        path, dtype = paths[number % 3], HALVES[number % 2]
+        path, dtype = paths[number % len(paths)], HALVES[(number + number // 4) % 2]
         marks = pytest.mark.full if number > 1 else ()
         yield pytest.param(path, CASES[number::count], dtype, id=f"{number}-{dtype}-{path}", marks=marks)
 

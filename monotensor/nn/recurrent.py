@@ -65,7 +65,7 @@ class _Recurrence(Module):
             setattr(self, name + suffix, init.uniform(shape, self.hidden_size**-0.5))
 
     def _weights(self, suffix: str) -> _Weights:
-        return _Weights(**{name: widened(getattr(self, name + suffix).value) for name in self._names})
+        return _Weights(**dict[str, Any]((name, widened(getattr(self, name + suffix).value)) for name in self._names))
 
     def _rounded(self, results: list[AnyTensor], x: AnyTensor, suffix: str) -> list[AnyTensor]:
         """With 16-bit floats, all steps are taken in float32."""

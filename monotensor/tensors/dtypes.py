@@ -66,7 +66,8 @@ def bfloat16() -> DType:
     """NumPy has it from ml_dtypes, which can take most of a second to import. Its `kind` there is "V", not "f"."""
     import ml_dtypes
 
-    return np.dtype(ml_dtypes.bfloat16)
+    dtype: DType = np.dtype(ml_dtypes.bfloat16)
+    return dtype
 
 
 class _Elements(dict[DType, Element]):
@@ -113,7 +114,7 @@ def float_info(dtype: DType) -> "np.finfo[Any]":
         return np.finfo(dtype)
     import ml_dtypes
 
-    return ml_dtypes.finfo(dtype)
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
 
 
 def unsigned_like(dtype: DType) -> DType:

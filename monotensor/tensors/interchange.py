@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import DTypeLike
 from monotensor.runtime.errors import DTypeError, OptionError
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.dispatch import Transform
-from monotensor.tensors.dtypes import as_dtype
+from monotensor.tensors.dtypes import as_dtype, bfloat16, uint16
 from monotensor.tensors.functions.creation import tensor
 from monotensor.tensors.functions.elementwise import where
 from monotensor.tensors.functions.operands import is_tensor
@@ -22,6 +23,31 @@ if TYPE_CHECKING:
     from monotensor.tensors.tensor import AnyTensor
 
 _HOST = (1, 0)  # DLPack's name for the CPU's memory
+_UNSIGNED, _BFLOAT = 1, 4  # its codes for element types
+_CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}  # where each kind of capsule has that code
+_pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+_name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+
+
+def _type_code(capsule: object) -> ctypes.c_uint8:
+    """NumPy exchanges no bfloat16, so that passes through it as uint16, with this field rewritten."""
+    name = _name_of(capsule)
+    return ctypes.c_uint8.from_address(_pointer_in(capsule, name) + _CODE_OFFSETS[name])
+
+
+class _Offer:
+    """An array as NumPy can take it."""
+
+    def __init__(self, array: Any) -> None:
+        self.array, self.is_bfloat16 = array, False
+
+    def __dlpack__(self, **options: Any) -> Any:
+        capsule = self.array.__dlpack__(**options)
+        if (code := _type_code(capsule)).value == _BFLOAT:
+            code.value, self.is_bfloat16 = _UNSIGNED, True
+        return capsule
 
 
 def _library_of(data: object) -> Backend | None:
@@ -74,10 +100,11 @@ def from_dlpack(data: Any, /, *, device: BackendLike | None = None, copy: bool |
     if data.__dlpack_device__()[0] != _HOST[0] and _library_of(data):
         return asarray(data, device=device, copy=copy)
     try:
-        array = np.from_dlpack(_resolved(data))
+        array = np.from_dlpack(offer := _Offer(_resolved(data)))
     except RuntimeError as error:  # as NumPy reports an element type or a device that it lacks
         kind = getattr(data, "dtype", type(data).__name__)
         raise DTypeError(f"cannot share this array of {kind} ({error}); convert it to float32 on the CPU") from None
+    array = array.view(bfloat16()) if offer.is_bfloat16 else array
     x = get_backend("ndarray").from_numpy(np.require(array, as_dtype(array.dtype), "A"))
     return asarray(x, device=device, copy=copy)
 
@@ -96,4 +123,8 @@ def to_dlpack(x: AnyTensor, /, *, copy: bool | None = None, **options: Any) -> A
         if copy is False:
             raise BufferError(f"this tensor's memory on {x.backend} cannot be shared, and a copy was forbidden")
         array, copy = np.array(x, order="C"), None
-    return array.__dlpack__(copy=copy, **options)
+    if not isinstance(array, np.ndarray) or array.dtype.kind != "V":
+        return array.__dlpack__(copy=copy, **options)
+    capsule = array.view(uint16).__dlpack__(copy=copy, **options)
+    _type_code(capsule).value = _BFLOAT
+    return capsule

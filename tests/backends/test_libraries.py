@@ -102,8 +102,8 @@ def test_devices_are_kept_apart():
     assert (x * 2).native.device.type == "meta" and mt.asarray(x.native).backend is x.backend
     with pytest.raises(mt.BackendError, match=r"Torch\(meta\) and Torch\(cpu\)"):
         x + mt.ones(2, backend="torch")
-    with pytest.raises(mt.DTypeError, match="bfloat16"):
-        mt.asarray(torch.ones(2, dtype=torch.bfloat16))
+    with pytest.raises(mt.DTypeError, match="float8"):
+        mt.asarray(torch.ones(2, dtype=torch.float8_e5m2))
 
 
 def test_jax_transforms_our_code_and_keeps_its_settings():

@@ -42,7 +42,7 @@ MISTAKES = [
     (lambda x, i: x + "1", mt.DTypeError, "str is not a tensor"),
     (lambda x, i: mt.maximum(x, np.complex64(1j)), mt.DTypeError, "complex"),
     (lambda x, i: x + mt.State(X), mt.DTypeError, r"\.value"),
-    (lambda x, i: x.astype("float16"), mt.DTypeError, "not a supported element type"),
+    (lambda x, i: x.astype("longdouble"), mt.DTypeError, "not a supported element type"),
     (lambda x, i: x.astype(None), mt.DTypeError, "not a supported element type"),
     (lambda x, i: x.bitcast("int64"), mt.DTypeError, "one width"),
     (lambda x, i: x.__setitem__(0, 1), mt.DTypeError, "immutable"),

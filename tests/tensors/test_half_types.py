@@ -120,10 +120,10 @@ def test_fitting_and_saving(dtype, tmp_path):
     with mt.use_backend(mt.NdArray(float=dtype)):
         model, other = nn.Linear(4, 2), nn.Linear(4, 2)
         data = rounded(x, dtype), (x[:, 0] > 0).astype("int64")
-        mt.fit(model, nn.cross_entropy, mt.optim.Adam(model, 0.1), data, epochs=10, batch_size=16)
+        mt.fit(model, mt.optim.Adam(model, 0.1), nn.cross_entropy, data, epochs=10, batch_size=16)
     assert mt.evaluate(model, nn.cross_entropy, data, metrics={"right": mt.accuracy})["right"] > 0.9
-    mt.save(model, tmp_path / "model.safetensors")
-    mt.load(other, tmp_path / "model.safetensors")
+    mt.save(tmp_path / "model.safetensors", model)
+    mt.load(tmp_path / "model.safetensors", other)
     assert_matches(other.weight.value.numpy(), model.weight.value.numpy())
     assert other.weight.value.dtype == dtype
 
@@ -133,8 +133,8 @@ def test_ml_dtypes_is_imported_only_for_bfloat16(tmp_path):
         import sys, monotensor as mt
         with mt.use_backend(mt.NdArray(float="float16")):
             model = mt.nn.Linear(2, 2)
-            mt.save(model, sys.argv[1])
-            mt.load(model, sys.argv[1])
+            mt.save(sys.argv[1], model)
+            mt.load(sys.argv[1], model)
             model(mt.random.uniform(2)).nan_to_num()
         assert "ml_dtypes" not in sys.modules
     """
@@ -148,7 +148,7 @@ def test_a_kernel_computes_in_float32(dtype):
     program = mt.specialize(lambda x: ratio(x, 1e5), mt.Spec((3,), dtype))
     assert_matches(program(x.numpy()), rounded([10] * 3, dtype))
     with pytest.raises(mt.DTypeError, match=f"{dtype}, which Numba does not have"):
-        program.njit()
+        program.njit  # noqa: B018
 
 
 @each_half

@@ -40,8 +40,6 @@ def test_dlpack_copies_what_cannot_be_shared(backend):
         assert torch.from_dlpack(view).add_(1).tolist() == (view + 1).tolist()
         with pytest.raises(BufferError):
             np.from_dlpack(view, copy=False)
-    with pytest.raises(mt.DTypeError, match="float16"):
-        mt.from_dlpack(np.zeros(2, np.float16))
 
 
 def test_jit_never_overwrites_shared_memory():
@@ -158,8 +156,8 @@ def test_dlpack_keeps_a_pending_sign_and_names_a_foreign_type():
     torch = library("torch")
     negated = torch.tensor([1j]).conj().imag
     assert mt.from_dlpack(negated).tolist() == np.from_dlpack(mt.asarray(negated)).tolist() == [-1]
-    with pytest.raises((mt.DTypeError, BufferError), match=r"bfloat16|dtype"):
-        mt.from_dlpack(torch.ones(2, dtype=torch.bfloat16))
+    with pytest.raises((mt.DTypeError, BufferError), match=r"float8|dtype"):
+        mt.from_dlpack(torch.ones(2, dtype=torch.float8_e5m2))
 
 
 def test_copies_inside_transforms_lose_nothing():

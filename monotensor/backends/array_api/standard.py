@@ -53,7 +53,7 @@ def _fourier(xp: Any, *parts: Typed, n: int, sign: int, keep: int, mirrored: boo
 
 def standard_table(xp: Any, device: Any) -> Table:
     def typed(dtype: DType) -> Any:
-        return getattr(xp, dtype.name)
+        return getattr(xp, dtype.name, dtype)  # the standard names no 16-bit float
 
     def reduction(name: str) -> Spelling:
         return lambda x, axes: getattr(xp, name)(x, axis=axes, keepdims=True)

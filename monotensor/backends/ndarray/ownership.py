@@ -22,7 +22,7 @@ class _Part:
     def __init__(self, like: NDArray[Any], block: NDArray[np.uint8], offset: int) -> None:
         self._array = np.ndarray(like.shape, like.dtype, block, offset)
         self._array[...] = like
-        self.__array_interface__ = self._array.__array_interface__
+        self.__array_interface__ = self._array.__array_interface__ | {"descr": like.dtype}  # bfloat16 has no code
 
 
 def private_copies(arrays: Sequence[NDArray[Any]]) -> Iterator[NDArray[Any]]:

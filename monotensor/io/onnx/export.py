@@ -52,6 +52,7 @@ def export_onnx(
     arguments = {}
     for name, node in inputs.items():
         shape = tuple(size if isinstance(size, int) else str(size) for size in node.shape)
+        backend.check_held(node.dtype)
         arguments[name] = backend.xp.argument(shape=shape, dtype=node.dtype.name)
         for axis, size in enumerate(node.shape):
             if isinstance(size, Variable) and size not in backend.sizes:

@@ -8,8 +8,9 @@ from monotensor.backends.ndarray.njit import arrays, calls
 from monotensor.backends.ndarray.njit.sessions import Handle, words_of
 from monotensor.runtime import status
 from monotensor.runtime.errors import BackendError, BoundsError, DTypeError, ShapeError
-from monotensor.runtime.signature import Signature
+from monotensor.runtime.signature import Signature, dtype_named
 from monotensor.runtime.trees import LEAF
+from monotensor.tensors.dtypes import is_half
 
 _FAILURES = {
     status.INDEX_OUT_OF_RANGE: "BoundsError('an index is out of range')",
@@ -64,9 +65,13 @@ def _source(signature: Signature) -> tuple[str, dict[str, Any]]:
 
 def as_njit(default: Handle, entry: int) -> Any:
     """It takes the inputs flat and in order, `out=` and `session=`, and gives one array or a flat tuple."""
-    default.pin()
     program = default.program
     signature = program.manifest["entries"][entry]
+    for info in (*signature["inputs"], *signature["outputs"]):
+        if is_half(dtype_named(info["dtype"])):
+            hint = "take and give float32, or uint16 with .bitcast()"
+            raise DTypeError(f"{info['name']} is {info['dtype']}, which Numba does not have; {hint}")
+    default.pin()
     text, names = _source(signature)
     measured = 1 + sum(len(x["shape"]) for x in signature["outputs"])
     names |= {
