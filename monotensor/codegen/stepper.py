@@ -52,22 +52,24 @@ class Stepper:
         undoes = all(node.op is not WHILE for node in nodes_within(graph.nodes))
         chains = {at: updates_between(graph.inputs[at], x) for at, x in new.items() if undoes}
         kept = {update: saved(update) for chain in chains.values() for update in chain}
-        notes = {update: [temporary(byte_size(x)) for x in nodes] for update, nodes in kept.items()}
+        # Until the check, an input that is not updated stays as it is, and so needs no copy.
+        intact = {x: inputs[at] for at, x in enumerate(graph.inputs) if not chains.get(at)}
+        notes = {x: temporary(byte_size(x)) for nodes in kept.values() for x in nodes if x not in intact}
         # An embedding's gradient comes last. Checked only then, it would hold back every update and its operands.
         vetted = [x for x in graph.nodes if new and x.op is Backend.scatter and len(x.operands) == 3 and x not in kept]
         checks = list(map(early_check, vetted))
-        whole = replace(
-            graph, outputs=(*graph.outputs[:count], *new.values(), *itertools.chain(*kept.values()), *checks)
-        )
+        whole = replace(graph, outputs=(*graph.outputs[:count], *new.values(), *notes, *checks))
         cut = Cut(whole, self._bindings, dict(enumerate(new, count)), list(kept), vetted)
         aside = {at: temporary(byte_size(new[at])) for n, at in enumerate(new, count) if n not in cut.in_place}
         undo = [
             step
             for at in chains
             for update in (() if at in aside else chains[at])
-            for step in self.steps(undoing(update), [inputs[at], *notes[update]], [inputs[at]])
+            for step in self.steps(
+                undoing(update), [inputs[at], *[notes.get(x) or intact[x] for x in kept[update]]], [inputs[at]]
+            )
         ]
-        outputs = [*results, *[aside.get(at, inputs[at]) for at in new], *itertools.chain(*notes.values())]
+        outputs = [*results, *[aside.get(at, inputs[at]) for at in new], *notes.values()]
         outputs += [temporary(byte_size(x)) for x in checks]
         steps = [Check(tuple(undo)) if isinstance(step, Check) else step for step in self._placed(cut, inputs, outputs)]
         return steps + self.copies([new[at] for at in aside], list(aside.values()), [inputs[at] for at in aside])

@@ -1,12 +1,14 @@
 """Rotary and sinusoidal encodings of a position in a sequence."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from monotensor.runtime.errors import OptionError, ShapeError
 from monotensor.tensors.dispatch import backend_for
-from monotensor.tensors.dtypes import working
+from monotensor.tensors.dtypes import DType, working
 from monotensor.tensors.functions.creation import arange, tensor
 from monotensor.tensors.functions.operands import Operand, as_float, as_tensor
 from monotensor.tensors.functions.shapes import concat, stack
@@ -18,6 +20,12 @@ from monotensor.tensors.symbolic import Size
 from monotensor.tensors.tensor import AnyTensor, B, D, Tensor
 
 
+@lru_cache
+def _frequencies(dim: int, base: float, dtype: DType) -> NDArray[Any]:
+    """The same array each time, so that a program computes its sines once for all layers."""
+    return np.asarray(base ** (-np.arange(0, dim, 2) / dim), dtype)
+
+
 def _angles(length: Size, dim: int, offset: Operand, base: float, like: AnyTensor) -> AnyTensor:
     """`position * base ** (-2i / dim)`, of shape `(*offset.shape, length, ceil(dim / 2))`."""
     if base <= 0:
@@ -26,7 +34,7 @@ def _angles(length: Size, dim: int, offset: Operand, base: float, like: AnyTenso
     dtype = working(like.dtype)
     first = tensor(offset, dtype, backend) if isinstance(offset, float) else widened(as_tensor(offset, backend))
     positions = first[..., None] + arange(length, backend=backend)
-    return positions[..., None] * tensor(base ** (-np.arange(0, dim, 2) / dim), dtype, backend)
+    return positions[..., None] * backend.from_numpy(_frequencies(dim, float(base), dtype))
 
 
 def _sequence(name: str, given: AnyTensor, offset: Operand) -> AnyTensor:
