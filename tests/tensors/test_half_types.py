@@ -65,6 +65,7 @@ def test_nothing_overflows_on_the_way(name, dtype):
 def test_a_backend_of_16_bit_floats(dtype, backend):
     with mt.use_backend(type(backend)(float=dtype)):
         large = mt.arange(100000, 100004)
+        assert (large < 100001.5).tolist() == [True, True, False, False] and large.isfinite().all()
         results = [mt.tensor([0.1]), large / 1000, large.log(), large.std(), mt.arange(0.0, 9.0)[-1], mt.eye(1)]
         results += [mt.linspace(0, 1, 3000)[-2], mt.fft.fftfreq(8, 1e-3)[1], nn.sinusoidal_positions(1, 1, 100001.0)]
         wanted = [[0.1], np.full(4, 100), np.full(4, np.log(1e5)), 1.25**0.5, 8, [[1]], 2998 / 2999, 125]

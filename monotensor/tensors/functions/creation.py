@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from monotensor.runtime.errors import DTypeError, ShapeError
 from monotensor.tensors.dispatch import backend_for, backend_for_new
-from monotensor.tensors.dtypes import as_dtype
+from monotensor.tensors.dtypes import as_dtype, is_half
 from monotensor.tensors.functions.operands import (
     SCALARS,
     Scalar,
@@ -48,6 +48,8 @@ def full(
     shape: ShapeLike, fill_value: Scalar, dtype: DTypeLike | None = None, backend: BackendLike | None = None
 ) -> AnyTensor:
     """A tensor that holds one value."""
+    if isinstance(fill_value, np.generic) and is_half(fill_value.dtype):  # a bfloat16 is no `np.number`
+        fill_value = float(fill_value)
     if not isinstance(fill_value, SCALARS):
         raise DTypeError(f"full needs a number, not a {type(fill_value).__name__}; broadcast_to repeats a tensor")
     home = backend_for_new(backend)

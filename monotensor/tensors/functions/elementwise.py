@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.dispatch import Handle, run
-from monotensor.tensors.dtypes import FLOAT, INEXACT, Bool, Complex, Float, as_dtype, bool_, kind_of
+from monotensor.tensors.dtypes import FLOAT, INEXACT, Bool, Complex, Float, as_dtype, bool_, float32, kind_of
 from monotensor.tensors.functions.operands import Operand, as_inexact, as_tensor, cast, promoted, promotion
 from monotensor.tensors.functions.widening import floats_in_float32
 from monotensor.tensors.ops import Elementwise
@@ -157,7 +157,8 @@ def isnan(x: Tensor[B, D, Any]) -> Tensor[B, D, Bool]:
 
 def _of_size(value: Any, join: Callable[[AnyTensor], AnyTensor], test: Callable[[AnyTensor], AnyTensor]) -> AnyTensor:
     """A test of each element's size. For a complex one, the tests of its two parts are joined."""
-    x = as_inexact(value)
+    x = as_tensor(value)
+    x = x if kind_of(x.dtype) in INEXACT else cast(x, float32)
     return join(test(abs(run(Backend.view_as_real, x)))) if kind_of(x.dtype) is Complex else test(abs(x))
 
 

@@ -26,6 +26,7 @@ from monotensor.tensors.dtypes import (
     bool_,
     complex_like,
     is_float,
+    is_half,
     kind_of,
     limits,
     promote,
@@ -196,6 +197,8 @@ def promotion(
         elif not low <= number <= high:  # it lies beyond every element, as infinity does
             operands = [x if is_tensor(x) else math.inf if number > 0 else -math.inf for x in operands]
             dtype = backend.float_dtype
+    if exact and is_half(dtype) and not any(is_half(x.dtype) for x in tensors):  # it is only the backend's float
+        dtype = working(dtype)
     held = working(dtype) if wide else dtype
     return [cast(x, held) if is_tensor(x) else filled(backend, (), x, held) for x in operands], dtype
 
