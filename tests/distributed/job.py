@@ -72,6 +72,7 @@ def compare(folder):
         "eager fit": fitted(True, compile=False),
         "stopped": len(fitted(True, compile=False, on_epoch=lambda _: rank == 1)["loss"]),
         "eager": distributed.average(own),
+        "halves": [distributed.average(mt.full(1, 40960 + 8192 * rank, x)) for x in ("float16", "bfloat16")],
         "in order": mt.jit(two_sums)(mt.tensor(1.0 + rank), rank).item(),
         "pickled": pickle.loads(pickle.dumps(mean))(np.float32([rank, 1])),
         "slope": mt.grad(lambda x: distributed.average(x * x))(mt.tensor(rank + 1.0)).item(),

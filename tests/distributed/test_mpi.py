@@ -39,6 +39,7 @@ def test_two_processes_match_one_on_the_joint_batch_and_get_the_same_errors(tmp_
         assert_equal(seen["eager"]["b"][0].numpy(), np.float32(1), strict=True)
         assert (seen["pickled"].tolist(), seen["slope"], seen["stopped"]) == ([0.5, 1], 2 * (rank + 1), 1)
         assert seen["in order"] == [1.5, 15][rank]
+        assert [(x.item(), x.dtype.name) for x in seen["halves"]] == [(45056, "float16"), (45056, "bfloat16")]
         assert "cannot be saved" in seen["saving"]
         assert "process 1 has other data" in seen["data"]
         assert "process 1 has State of other shapes" in seen["model"]
