@@ -12,18 +12,20 @@ PER_WORD = {"int4": 8, "int8": 4, "float16": 2, "bfloat16": 2}
 
 
 def _fields(op: AnyOp, words: AnyTensor, *, element: str, depth: Size) -> Type:
-    return Type((*words.shape[:-2], depth, words.shape[-1]), int32 if element.startswith("int") else float32)
+    return Type((*words.shape[:-3], depth, words.shape[-1]), int32 if element.startswith("int") else float32)
 
 
 def _word_of(index: Shape, result: Shape, words: Shape, *, element: str, **_: Any) -> Shape:
-    return (*index[:-2], index[-2] // PER_WORD[element], index[-1])
+    word, streams = index[-2] // PER_WORD[element], words[-3]
+    return (*index[:-2], word % streams, word // streams, index[-1])
 
 
 def _widened(op: AnyOp, x: AnyTensor, *, dtype: DType) -> Type:
     return Type(x.shape, dtype)
 
 
-# (..., depth / n, columns) -> (..., depth, columns): each int32 word holds n steps of the depth, the first lowest.
+# (..., streams, words, columns) -> (..., depth, columns). Each int32 word holds a few steps of the depth, the first
+# lowest, and the words are dealt out to the streams in turn.
 FIELDS: View[...] = View(_fields, _word_of).named("fields")
 # `astype`, to a type that holds every value.
 WIDEN: View[...] = View(_widened, lambda index, *_, **__: index, lambda _, x, *, dtype: x.astype(dtype)).named("widen")

@@ -78,7 +78,7 @@ class _Narrowing:
         element = element if words or self._on_gpu or element == "int4" else None
         known = self._stored.setdefault(identity_of(*parts), {})
         if element not in known:
-            known[element] = Stored.of(t, weight, element, layout, half_scales=not self._on_gpu)
+            known[element] = Stored.of(t, weight, element, layout, not self._on_gpu, words and layout == "panels")
         return known[element]
 
     def product(self, t: Rewriter, node: Node) -> AnyTensor | None:

@@ -19,6 +19,8 @@ from monotensor.tensors.tensor import AnyTensor
 
 Array: TypeAlias = NDArray[Any]
 
+_STREAMS = 2  # far apart, which one core reads from memory 40% faster than it does one
+_WORTH_STREAMS = 256 << 10  # bytes
 _LEAST_GROUP = 8  # steps of depth: a scale for fewer would take as much room as it saves
 
 
@@ -59,13 +61,15 @@ class Weight:
         return "int4" if small else self.values.dtype.name
 
 
-def _in_words(values: Array, element: str) -> Array:
-    *batch, depth, _ = values.shape
+def _in_words(values: Array, element: str, streamed: bool) -> Array:
+    *batch, depth, columns = values.shape
     count = PER_WORD[element]
     whole = np.pad(values.swapaxes(-1, -2), [*[(0, 0)] * (len(batch) + 1), (0, -depth % count)])
     if element == "int4":
         whole = whole[..., ::2] & 15 | whole[..., 1::2] << 4
-    return np.ascontiguousarray(whole).view(np.int32).swapaxes(-1, -2)
+    words = np.ascontiguousarray(whole).view(np.int32).swapaxes(-1, -2)
+    streams = _STREAMS if streamed and words.nbytes >= _WORTH_STREAMS and depth % (_STREAMS * count) == 0 else 1
+    return words.reshape(*batch, -1, streams, columns).swapaxes(-2, -3)
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,13 +102,13 @@ class Stored:
     group: int
 
     @staticmethod
-    def of(t: Rewriter, weight: Weight, element: str | None, layout: str, half_scales: bool) -> Stored:
+    def of(t: Rewriter, weight: Weight, element: str | None, layout: str, half_scales: bool, streamed: bool) -> Stored:
         scales, values = weight.scales, weight.values
         if weight.is_grouped:
             scales = np.broadcast_to(scales, (*values.shape[:-2], scales.shape[-2], values.shape[-1]))
             if half_scales and np.array_equal(scales.astype(bfloat16()), scales):
                 scales = scales.astype(bfloat16())
-        cells = Matrix.of(t, values if element is None else _in_words(values, element), layout)
+        cells = Matrix.of(t, values if element is None else _in_words(values, element, streamed), layout)
         factors = Matrix.of(t, scales, layout if weight.is_grouped else "rows")
         return Stored(cells, element, values.shape[-2], factors, weight.group)
 

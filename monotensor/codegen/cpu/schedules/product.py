@@ -163,6 +163,10 @@ class _Task:
 
         # A tile of few rows is wider, so that it still has enough sums in flight to hide the latency of each.
         room = (k.target.vector_registers - 2) // (rows + 1) if rows > 1 else k.target.vector_registers // 2
+        if rows == 1 and dot is not None and k.target.vector_bytes > 16:
+            room = PANEL // lanes  # a few sums on the stack cost less than going through the panel twice
+        elif dot is None and self.operands.unit > 4:
+            room = min(room, k.target.vector_registers // 4)  # each word of nibbles stays in a register too
         span = min(lanes * min(1 << max(room, 1).bit_length() - 1, k.target.tile_vectors), PANEL)
         if not isinstance(self.width, int):
             with k.loop(ceil_div(self.width, lanes)) as step:

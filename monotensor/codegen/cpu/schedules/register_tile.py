@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import product as combinations
 from itertools import zip_longest
 
 from monotensor.codegen.cpu.schedules.dots import Dot
@@ -25,13 +26,13 @@ _SUMS_IN_FLIGHT = 4  # the latency of a multiply-add, in cycles
 _SHORT_LOOP = 4  # steps that are written out, since a loop would cost as much as they do
 _SMALL_BYTES = 128 * 1024  # a right operand up to this size is in cache, or too short for prefetching to matter
 _TALL = 4  # rows, from which a tile has loads to spare
-_BYTES_AHEAD = 2048  # of a narrow weight that few rows stream
+_BYTES_AHEAD = 1024  # of a narrow weight that few rows stream
 _ROWS_AHEAD = 16  # of an operand that is not packed: enough to cover the latency of memory
 
 
 @dataclass(frozen=True, eq=False)
 class Operands:
-    """How the inner loop walks a product's operands. One of its steps takes `unit` of the depth: a word, if any."""
+    """How the inner loop walks a product's operands. One of its steps takes `unit` of the depth: a word a stream."""
 
     runs: list[Size]  # the depth as a nest: a convolution's left operand has a stride only along a row of its window
     unit: int
@@ -48,8 +49,10 @@ class Operands:
         if isinstance(right, Apply) and right.name == "multiply":
             group = int(divisors(offsets(right.parts[1]), kernel.depth)[0])
             right, scales = right.parts if len(runs) == 1 or same(runs[-1] % group, 0) else (right, None)
-        unit = _per_word(kernel) if same(runs[-1] % _per_word(kernel), 0) and not group % _per_word(kernel) else 1
-        return Operands(runs, unit, Dot.of(k, kernel) if unit > 1 else None, right, _stored(kernel), scales, group)
+        units = divisors(offsets(right)[:1], kernel.depth) if _per_word(kernel) > 1 else []
+        unit = max((n for n in map(int, units) if same(runs[-1] % n, 0) and group % n == 0), default=1)
+        dot = Dot.of(k, kernel) if unit > 1 else None
+        return Operands(runs, unit, dot, right, _stored(kernel), scales, group)
 
 
 def _stored(kernel: Product) -> Element | None:
@@ -157,7 +160,8 @@ class RegisterTile:
         """One step of the depth, which loads each vector of the right operand once for all rows."""
         kernel, unit = self.kernel, self.operands.unit
         if self.operands.dot is not None:
-            self.multiply_words(self.operands.dot, step * unit, sums)
+            for word in range(0, unit, self.operands.dot.steps):
+                self.multiply_words(self.operands.dot, step * unit + word, sums)
             return
         for depth in (step * unit + field for field in range(unit)):
             right, cells = self.across(self.operands.right, depth), iter(sums)
@@ -184,34 +188,33 @@ class RegisterTile:
                 cell.value = dot.added(cell.value, left, weights)
 
     def prefetch(self, step: Size) -> None:
-        k, kernel, right = self.k, self.kernel, self.operands.stored
+        k, kernel, right, unit = self.k, self.kernel, self.operands.stored, self.operands.unit
         if right is None or _is_small(kernel) or k.target.compact:
             return
         buffer, line = self.reader.buffers[right.buffer], ALIGNMENT // right.dtype.itemsize
+        starts = [self.column + x.start for x in self.vectors[:: max(line // self.vectors[0].lanes, 1)]]
+        streams = range(0, unit, _per_word(kernel))
 
         def offset(depth: Size, column: Size) -> Size:
             return self.reader.at(self.place | {kernel.depth: depth, kernel.column: column}).offset(right.offset)
 
         if not kernel.packed:  # short pieces of rows, which the processor does not take for a stream
-            for vector in self.vectors[:: max(line // self.vectors[0].lanes, 1)]:
-                k.prefetch(buffer, offset((step + _ROWS_AHEAD) * self.operands.unit, self.column + vector.start))
+            for column in starts:
+                k.prefetch(buffer, offset((step + _ROWS_AHEAD) * unit, column))
         elif self.progress is not None and self.rows > 2 and not at_most(kernel.row.extent, k.target.tile_rows):
             # The next panel, evenly over all steps of the task; after the last come the next kernel's weights.
             # A tile of fewer rows is short of loads as it is.
             pace = ceil_div(PANEL, maximum(self.progress.down, 2) * self.progress.across)
             pace = pace if isinstance(pace, int) else k.bind(k.size(pace), PANEL + 1)
             done = self.progress.number * self.steps + step
-            ahead = offset(self.steps * self.operands.unit, self.column) + done * pace
             lines = min(bounds(ceil_div(pace, line))[1], max(PANEL // (2 * self.progress.across * line), 1))
-            for number in range(lines):
-                k.prefetch(buffer, ahead + pace * number // lines)
-        elif right is not kernel.right:  # decoding leaves too few loads in flight to keep the memory busy
-            for vector in self.vectors[:: max(line // self.vectors[0].lanes, 1)]:
+            for stream, number in combinations(streams, range(lines)):
                 k.prefetch(
-                    buffer,
-                    offset(step * self.operands.unit, self.column + vector.start)
-                    + _BYTES_AHEAD // right.dtype.itemsize,
+                    buffer, offset(self.steps * unit + stream, self.column) + done * pace + pace * number // lines
                 )
+        elif right is not kernel.right:  # decoding leaves too few loads in flight to keep the memory busy
+            for stream, column in combinations(streams, starts):
+                k.prefetch(buffer, offset(step * unit + stream, column) + _BYTES_AHEAD // right.dtype.itemsize)
 
     def prefetch_epilogue(self, step: Size) -> None:
         """The lines that the epilogue will touch, evenly over the steps."""
