@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from monotensor import nn, optim
 from monotensor.backends.ndarray import NdArray
 from monotensor.io import load, load_onnx, save
+from monotensor.nn.quantized import quantize
 from monotensor.runtime.errors import (
     BackendError,
     BoundsError,
@@ -482,6 +483,7 @@ __all__ = [
     "prod",
     "put_along_axis",
     "quantile",
+    "quantize",
     "random",
     "real",
     "reciprocal",

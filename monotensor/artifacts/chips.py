@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from monotensor.artifacts.processor import CAPABILITIES
 from monotensor.artifacts.zig import require_linker, zig
-from monotensor.codegen.target import NAMED, Target, platform_of
+from monotensor.codegen.target import NAMED, Target, platform_of, with_dots
 from monotensor.runtime.errors import BackendError, OptionError
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
@@ -97,7 +97,7 @@ def _riscv64(chip: _Chip, levels: tuple[Target, ...]) -> Target:
 def _wasm32(chip: _Chip, levels: tuple[Target, ...]) -> Target:
     if chip.has("simd128"):
         return levels[0]
-    return replace(levels[0], name="wasm32-scalar", features="-simd128", vector_bytes=1)
+    return replace(levels[0], name="wasm32-scalar", features="-simd128", vector_bytes=1, short_dot=False)
 
 
 def _cortex_m(chip: _Chip, levels: tuple[Target, ...]) -> Target:
@@ -106,7 +106,7 @@ def _cortex_m(chip: _Chip, levels: tuple[Target, ...]) -> Target:
     profile = next(profile for profile in _PROFILES if chip.has(profile))
     floats = (_PROFILES[profile] or chip.has(_SINGLE_FLOATS)) and _SINGLE_FLOATS not in chip.removed
     doubles, helium = floats and chip.has("fp64"), floats and chip.has("mve.fp")
-    units = [_SINGLE_FLOATS] * floats + ["fp-armv8d16"] * doubles + ["mve.fp"] * helium
+    units = ["dsp"] * chip.has("dsp") + [_SINGLE_FLOATS] * floats + ["fp-armv8d16"] * doubles + ["mve.fp"] * helium
     return replace(
         levels[0],
         name=chip.name,
@@ -116,6 +116,7 @@ def _cortex_m(chip: _Chip, levels: tuple[Target, ...]) -> Target:
         vector_bytes=16 if helium else 1,
         vector_registers=8 if helium or not floats else 32,
         has_fma=floats,
+        byte_dot="uint8" if chip.has("dsp") and not helium else "",
         flushes=floats,
         quick_float64=doubles or not floats,
     )
@@ -139,4 +140,4 @@ def for_chip(target: str, cpu: str | None, features: str | None) -> Target:
     family, plain_cpu, plain_features, choose = _FAMILIES[target.partition("-")[0]]
     chip = _Chip(family, plain_cpu if cpu is None else cpu, plain_features * (cpu is None) + (features or ""))
     tuned = cpu is not None and family in ("x86_64", "aarch64", "riscv64")  # LLVM has `tune-cpu` only for these
-    return replace(choose(chip, NAMED[target]), tune=chip.name if tuned else "")
+    return replace(with_dots(choose(chip, NAMED[target]), chip.has), tune=chip.name if tuned else "")

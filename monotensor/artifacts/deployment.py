@@ -5,7 +5,9 @@ from functools import cached_property
 
 from monotensor.artifacts.chips import for_chip
 from monotensor.artifacts.processor import checkable
-from monotensor.codegen.target import Target, host_target, platform_of, variants
+from monotensor.codegen.kernels.kinds import Product
+from monotensor.codegen.plan import Plan
+from monotensor.codegen.target import Target, for_products, host_target, platform_of, variants
 from monotensor.runtime.errors import OptionError
 
 
@@ -34,6 +36,13 @@ class Deployment:
         if self.cpu is not None or self.features is not None:
             return (for_chip(self.target, self.cpu, self.features),)
         return tuple(map(checkable, found)) if self.target == "native" else found
+
+    def variants_for(self, plan: Plan) -> tuple[Target, ...]:
+        """Those for one program. For a whole platform, narrow products add the CPUs that have instructions for them."""
+        if self.target != self.platform or (self.cpu, self.features) != (None, None):
+            return self.variants
+        products = [x.kernel for entry in plan.entries for x in entry.launches if isinstance(x.kernel, Product)]
+        return for_products(self.variants, {part.dtype.name for x in products for part in x.left.parts})
 
     @property
     def platform(self) -> str:

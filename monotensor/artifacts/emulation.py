@@ -20,6 +20,7 @@ import numpy as np
 
 from monotensor.artifacts.linker import compile_options
 from monotensor.artifacts.names import entry_stem
+from monotensor.artifacts.processor import CAPABILITIES
 from monotensor.artifacts.zig import zig
 from monotensor.codegen.cpu.llvm.system import POSIX
 from monotensor.codegen.memory import aligned
@@ -110,9 +111,9 @@ class Emulator:
         if target.system == "wasm":
             given = (str(package / self.manifest["library"]), json.dumps(self._functions), str(self._words))
             return [program, str(Path(__file__).with_name("server.mjs")), *given]
-        (scratch / "server.c").write_text(
-            _calls(self._functions, self._words) + Path(__file__).with_name("server.c").read_text()
-        )
+        bits = sum(1 << CAPABILITIES[platform_of(target)][feature] for feature in target.needs)
+        head = f"#define CAPABILITIES {bits}\n{_calls(self._functions, self._words)}"
+        (scratch / "server.c").write_text(head + Path(__file__).with_name("server.c").read_text())
         zig(scratch, "clang", *compile_options(target), "-ffreestanding", "-O1", "-c", "server.c")
         forbidden = [f"--defsym={name}=forbidden" for name in POSIX]
         zig(scratch, "ld.lld", *forbidden, "server.o", str(package / f"lib{self._name}.a"), "-o", "server")

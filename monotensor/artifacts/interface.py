@@ -79,7 +79,7 @@ class Interface:
 
     def choice(self) -> Operand:
         """The number of the variant to run, which is found when the library is loaded."""
-        if not self.targets[-1].needs:
+        if not self.targets[0].needs:
             return self.module.data(self.own(CHOSEN), "constant i32 0", 4)
         chosen = self.module.data(self.own(CHOSEN), "global i32 -1", 4)
         render_choice(self.module.function("choose", "i32", []), self.targets)

@@ -45,7 +45,7 @@ def build_package(
     plan: Plan, scratch: Path, name: str, deployment: Deployment, stage: Callable[[str], object] = lambda _: None
 ) -> Path:
     """Build the package under an empty folder, and give its path. `stage` is told of each step as it starts."""
-    targets, target = deployment.variants, deployment.variants[-1]
+    targets, target = deployment.variants_for(plan), deployment.variants[-1]
     for entry in plan.source.entries:
         check_entry_name(entry.name, target)
     kernels = [launch.kernel for entry in plan.entries for launch in entry.launches]
@@ -100,7 +100,7 @@ def _describe(plan: Plan, name: str, deployment: Deployment) -> dict[str, Any]:
         "cpu": deployment.cpu,
         "features": deployment.features,
         "library": library_file(name, least),
-        "variants": {variant.name: list(variant.needs) for variant in deployment.variants},
+        "variants": {variant.name: list(variant.needs) for variant in deployment.variants_for(plan)},
         "unsupported": f"this CPU lacks instructions that {name} needs ({', '.join(least.needs)}); {advice}",
         "workspace_bytes": [largest_workspace(entry) for entry in plan.entries],
         "samples": [sample_call(entry) for entry in plan.entries],

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from monotensor.codegen.cpu.llvm.writer import Function, Operand
-from monotensor.codegen.target import NAMED, Target, platform_of
+from monotensor.codegen.target import NAMED, Target, platform_of, with_dots
 
 # The optional features that code may use besides x86's, with the bit of each in Linux's AT_HWCAP.
 CAPABILITIES = {
@@ -47,7 +47,8 @@ def baseline(target: Target) -> Target:
 def checkable(target: Target) -> Target:
     """This CPU's target with only the features that the check knows, all of which it then needs."""
     if not target.is_x86:
-        return replace(NAMED[platform_of(target)][0], name=target.name, tune=target.cpu)
+        plain = replace(NAMED[platform_of(target)][0], name=target.name, tune=target.cpu)
+        return with_dots(plain, target.needs.__contains__)
     present = {feature[1:]: feature[0] == "+" for feature in target.features.split(",")}
     kept = [flag for flag, on in present.items() if on and (flag in _PLACE or flag in _ALWAYS)]
     features = ",".join(f"{'+' if flag in kept else '-'}{flag}" for flag in present)
@@ -69,10 +70,12 @@ def render_choice(f: Function, targets: Sequence[Target]) -> None:
     if targets[0].is_x86:
         _choose_by_cpuid(f, targets)
         return
-    (target,), word = targets, f.module.word
-    mask = sum(1 << CAPABILITIES[platform_of(target)][feature] for feature in target.needs)
-    fits = (f.call(word, "getauxval", f.number(_AT_HWCAP)) & mask).equals(mask)
-    f.ret(f.select(fits, f.number(0, "i32"), f.number(-1, "i32")))
+    present = f.call(f.module.word, "getauxval", f.number(_AT_HWCAP))
+    for number, target in enumerate(targets):
+        mask = sum(1 << CAPABILITIES[platform_of(target)][feature] for feature in target.needs)
+        with f.when((present & mask).equals(mask)):
+            f.ret(f.number(number, "i32"))
+    f.ret(f.number(-1, "i32"))
 
 
 def _choose_by_cpuid(f: Function, targets: Sequence[Target]) -> None:

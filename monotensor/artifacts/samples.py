@@ -1,14 +1,21 @@
-"""Finds small sizes that an entry point accepts, for its example and for checking it."""
+"""Finds small sizes and inputs that an entry point accepts, for its example and for checking it."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
+
+import numpy as np
 
 from monotensor.codegen.plan import EntryPlan
 from monotensor.codegen.source import EntryPoint
 from monotensor.codegen.target import ALIGNMENT
+from monotensor.runtime.errors import BackendError, BoundsError
+from monotensor.runtime.signature import Array
+from monotensor.tensors.dtypes import Float, kind_of
+from monotensor.tensors.graph import Graph, Node
 from monotensor.tensors.symbolic import Condition, Size, Variable, key, linear, substitute, variables
 
+_INTEGER_LIMITS = (1000, 100, 10, 2, 1)  # integers may be indices, so smaller ones are tried until they are in range
 _REPAIRS = 200
 _REACH = 1024  # how far to look for a value that meets a guard, such as the next multiple of something
 
@@ -38,6 +45,42 @@ def sample_call(plan: EntryPlan) -> dict[str, Any]:
     values: dict[Variable, Size] = {size: sizes[size.name] for size in plan.entry.sizes}
     shapes = [[int(substitute(size, values)) for size in node.shape] for node in (*plan.inputs, *plan.outputs)]
     return {"sizes": sizes, "workspace": int(substitute(plan.workspace_bytes, values)) + ALIGNMENT, "shapes": shapes}
+
+
+def draw_call(
+    entry: EntryPoint,
+    graph: Graph,
+    sizes: dict[str, int],
+    states: list[dict[str, Array]],
+    generator: np.random.Generator,
+    run: Callable[[list[Array]], list[Array]],
+) -> tuple[list[Array], dict[str, Array], list[Array]]:
+    """Random inputs of the graph, the first of the states with which its indices are in range, and what `run` gave."""
+    for state in states:
+        for limit in _INTEGER_LIMITS:
+            inputs = [_random(node, sizes, limit, generator) for node in graph.inputs[: len(entry.inputs)]]
+            held = [state[name] for name in entry.reads]
+            try:
+                results = run(inputs + held)
+                if any(np.isnan(x).any() for x in results):
+                    # Agreeing on NaN proves little, and logarithms and roots give none between 0 and 1.
+                    inputs = [np.asarray(np.abs(x) % 1, x.dtype) if kind_of(x.dtype) is Float else x for x in inputs]
+                    results = run(inputs + held)
+                return inputs + held, state, results
+            except BoundsError as error:
+                reason = error.message
+    raise BackendError(f"{entry.name} cannot be checked at the sizes {sizes}, even with integer inputs of 0: {reason}")
+
+
+def _random(node: Node, sizes: dict[str, int], limit: int, generator: np.random.Generator) -> Array:
+    shape = [size if isinstance(size, int) else sizes[str(size)] for size in node.shape]
+    if kind_of(node.dtype) is Float:
+        return generator.standard_normal(shape).astype(node.dtype)
+    if node.dtype.kind == "c":
+        return np.asarray(generator.standard_normal((*shape, 2)) @ [1, 1j], node.dtype)
+    if node.dtype.kind == "b":
+        return np.asarray(generator.random(shape) < 0.75)  # mostly true, as a mask is
+    return generator.integers(min(limit, np.iinfo(node.dtype).max), size=shape).astype(node.dtype)
 
 
 def _holds(condition: Condition, values: dict[Variable, Size]) -> bool:

@@ -1,5 +1,5 @@
 /* Answers the calls of emulation.py, under qemu-user and without a C library.
- * It goes after generated text that defines `image`, `request` and `call`.
+ * It goes after generated text that defines CAPABILITIES, `image`, `request` and `call`.
  */
 
 #if defined __arm__
@@ -27,8 +27,8 @@ static void transfer(long how, void *data, long length) {
 /* Stands for every function of threads, since a call on one thread must need none. */
 void forbidden(void) { __builtin_trap(); }
 
-/* The emulated CPU was chosen to suit the library. */
-long getauxval(long kind) { return -1; }
+/* The emulated CPU was chosen to have these. */
+long getauxval(long kind) { return CAPABILITIES; }
 
 extern void (*__init_array_start[])(void), (*__init_array_end[])(void);
 

@@ -63,6 +63,9 @@ def specialize(
         list[str] | None,
         typer.Option(metavar="NAME=VALUE", help="Fix an input of an ONNX file: sr=16000, axes=[0,1] or mask=mask.npy."),
     ] = None,
+    precision: Annotated[
+        str | None, typer.Option(help="Narrow the weights: bfloat16, float16, int8, int8-weights or int4.")
+    ] = None,
     backends: Annotated[
         list[str] | None, typer.Option("--backend", help="ndarray or wgpu. Several give a package each.")
     ] = None,
@@ -104,6 +107,7 @@ def specialize(
         random_weights=random_weights,
         training=training or (),
         no_training=no_training,
+        precision=precision,
         backends=backends or (),
         tune=tune,
         targets=targets or (),

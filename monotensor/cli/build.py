@@ -23,11 +23,14 @@ from monotensor.cli.request import Request, parse_bytes
 from monotensor.cli.stamps import fingerprint, has_kernels, is_current, stamp
 from monotensor.codegen.source import Source
 from monotensor.io import load
+from monotensor.runtime.artifact import MANIFEST, read_manifest
 from monotensor.runtime.errors import FormatError
 from monotensor.tensors import random
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.module import Module
+from monotensor.tensors.quantization import precision_named
 from monotensor.tensors.selection import get_backend, use_backend
+from monotensor.transforms.precision import in_precision
 from monotensor.transforms.specialize import as_entries, compiling_backend
 from monotensor.transforms.tracing import trace
 
@@ -45,6 +48,7 @@ class Job:
 
 def jobs_for(request: Request) -> list[Job]:
     """Whatever can be refused without the model is refused here, as loading and compiling take a while."""
+    precision_named(request.precision)
     jobs = list(_jobs(request))
     for job in jobs:
         if job.deployment is not None:
@@ -107,6 +111,8 @@ def _write(job: Job, source: Source, origin: str, report: Report) -> None:
     folder, name = job.package.parent, job.package.name
     with TemporaryDirectory(prefix="monotensor-") as scratch:
         built, lines = build_one(job, source, Path(scratch), report)
+        if source.reduced is not None:
+            lines.append(source.reduced.describe(read_manifest(built / MANIFEST)["weight_bytes"]))
         report.stage("Writing")
         stamp(built, origin)
         before = listed_artifacts(folder) or []
@@ -148,4 +154,6 @@ def _traced(request: Request, backend: Backend, report: Report) -> Source:
             f"these parameters were never loaded or trained: {shown}. "
             "Load them with --weights FILE, or keep their random values with --random-weights"
         )
-    return traced.source
+    if (lower := precision_named(request.precision)) is not None:
+        report.stage(f"Narrowing to {lower.name}")
+    return in_precision(traced.source, lower)

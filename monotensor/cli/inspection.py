@@ -56,6 +56,8 @@ def describe(package: Path, manifest: dict[str, Any]) -> Iterator[str]:
         yield f"  {signature_line(entry)}"
         yield from (f"    needs {guard}" for guard in entry["guards"] if _is_news(guard))
     yield from (f"  state {_array(info)}" for info in manifest["state"])
+    if manifest.get("precision"):
+        yield f"  weights in {manifest['precision']}"
     for name, needs in manifest.get("variants", {}).items():
         yield f"  code for {name}" + f", which needs {' '.join(needs)}" * bool(needs)
     if LEDGER in manifest:

@@ -15,6 +15,7 @@ from monotensor.codegen.explain import signature_of
 from monotensor.codegen.passes import optimise
 from monotensor.codegen.plan import plan_program
 from monotensor.codegen.source import Source
+from monotensor.codegen.target import Target
 from monotensor.runtime.artifact import LEDGER, MANIFEST, Artifact, read_manifest
 from monotensor.runtime.errors import BackendError
 from monotensor.runtime.session import Session
@@ -29,14 +30,17 @@ def build_native(
     report.stage("Optimising")
     plan = plan_program(replace(source, graph=optimise(source.graph, backend, deployment.variants[0].compact)))
     package = build_package(plan, scratch, name, deployment, report.stage)
-    check = _check_here if deployment.platform == default_target() else _check_emulated
-    verdict, manifest = check(package, deployment, source, backend, report), read_manifest(package / MANIFEST)
+    manifest, given = read_manifest(package / MANIFEST), (package, deployment, source, backend, report)
+    if deployment.platform == default_target():
+        verdicts = [_check_here(*given)]
+    else:
+        verdicts = list(dict.fromkeys(_check_emulated(target, *given) for target in deployment.variants_for(plan)))
     lines = [f"{name}.{signature_of(entry)}" for entry in plan.entries]
     if deployment.variants[0].system == "bare" or (deployment.max_ram, deployment.max_flash) != (None, None):
         lines += ledger_lines(manifest[LEDGER])
     else:
         lines.append(f"{manifest['library']} has {(package / manifest['library']).stat().st_size:,} bytes")
-    return package, [*lines, verdict]
+    return package, [*lines, *verdicts]
 
 
 def _check_here(package: Path, deployment: Deployment, source: Source, backend: Backend, report: Report) -> str:
@@ -48,8 +52,9 @@ def _check_here(package: Path, deployment: Deployment, source: Source, backend: 
     return f"checked {', '.join(artifact.variants)}: largest relative error {error:.1e}"
 
 
-def _check_emulated(package: Path, deployment: Deployment, source: Source, backend: Backend, report: Report) -> str:
-    target = deployment.variants[0]
+def _check_emulated(
+    target: Target, package: Path, deployment: Deployment, source: Source, backend: Backend, report: Report
+) -> str:
     if (emulator := emulator_for(target)) is None:
         return f"NOT CHECKED: this machine cannot run code for {deployment.cpu or deployment.target}"
     if shutil.which(emulator) is None:

@@ -1,23 +1,25 @@
 """Checks a linked library against the traced graph, replayed one operation at a time in float64."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import numpy as np
 
-from monotensor.artifacts.samples import sample_sizes
+from monotensor.artifacts.samples import draw_call, sample_sizes
+from monotensor.codegen.kernels.views import is_constant
+from monotensor.codegen.passes.rewrite import with_bodies
 from monotensor.codegen.source import EntryPoint, Source
-from monotensor.runtime.errors import BackendError, BoundsError
+from monotensor.runtime.errors import BackendError
 from monotensor.runtime.signature import Array
 from monotensor.runtime.trees import leaves_like, put_together
 from monotensor.tensors.backend import Backend
-from monotensor.tensors.dtypes import DType, complex64, complex128, float32, float64
-from monotensor.tensors.graph import Graph, Node, replay
+from monotensor.tensors.dtypes import INEXACT, DType, complex64, complex128, float32, float64, is_half, kind_of
+from monotensor.tensors.graph import Graph, replay
 
 _SIZES = (2, 17)  # less than a vector, and whole vectors with a tail
-_INTEGER_LIMITS = (1000, 100, 10, 2, 1)  # integers may be indices, so smaller ones are tried until they are in range
 _TOLERANCE = 1e-4  # of an array's largest value
+_NARROW_TOLERANCE = 0.05  # where values are rounded to a few bits, and the last of float32's may tip any of them
 _ROUNDING_MARGIN = 10  # times the error of a replay in float32, where a model is that sensitive
 _ATTEMPTS = 3  # rounding may tip a comparison or a floor on one draw, but a fault shows on all
 
@@ -41,7 +43,7 @@ def check_sessions(sessions: Mapping[str, Runner], source: Source, backend: Back
                 )
             for attempts_left in reversed(range(_ATTEMPTS)):
                 # State is carried from call to call, unless that puts an index out of range, as a full cache does.
-                call = _draw(entry, graph, backend, sizes, [state, source.state], generator)
+                call = _Call(entry, graph, backend, sizes, [state, source.state], generator)
                 errors = {variant: call.errors(session) for variant, session in sessions.items()}
                 wrong = [(variant, x) for variant, found in errors.items() for x, e in found.items() if e is None]
                 if not wrong:
@@ -57,20 +59,28 @@ def check_sessions(sessions: Mapping[str, Runner], source: Source, backend: Back
     return worst
 
 
-@dataclass
-class _Call:
-    entry: EntryPoint
-    graph: Graph
-    backend: Backend
-    inputs: list[Array]
-    state: dict[str, Array]
+def _rounds_values(graph: Graph) -> bool:
+    nodes = [node for each in with_bodies(graph) for node in each.nodes]
+    on_a_grid = any(node.op is Backend.dequantize and not is_constant(node) for node in nodes)
+    return on_a_grid or any(is_half(node.dtype) for node in nodes)
 
-    def __post_init__(self) -> None:
-        self.expected = self.replayed({float32: float64, complex64: complex128})
+
+class _Call:
+    def __init__(
+        self,
+        entry: EntryPoint,
+        graph: Graph,
+        backend: Backend,
+        sizes: dict[str, int],
+        states: list[dict[str, Array]],
+        generator: np.random.Generator,
+    ) -> None:
+        self.entry, self.graph, self.backend, self._is_narrow = entry, graph, backend, _rounds_values(graph)
+        widened = partial(self.replayed, {float32: float64, complex64: complex128})
+        self.inputs, self.state, self.expected = draw_call(entry, graph, sizes, states, generator, widened)
         self._unwidened: list[Array] | None = None
 
-    def replayed(self, wider: Mapping[DType, DType]) -> list[Array]:
-        arrays = [*self.inputs, *[self.state[name] for name in self.entry.reads]]
+    def replayed(self, wider: Mapping[DType, DType], arrays: list[Array]) -> list[Array]:
         results = replay(self.graph, *map(self.backend.from_numpy, arrays), wider=wider)
         with np.errstate(over="ignore"):
             return [x.numpy().astype(node.dtype) for x, node in zip(results, self.graph.outputs, strict=True)]
@@ -89,10 +99,12 @@ class _Call:
         if got.shape != expected.shape:
             return None
         scale = float(np.abs(expected[np.isfinite(expected)] * 1.0).max(initial=0)) or 1.0
-        allowed = _TOLERANCE * scale * (expected.dtype.kind in "fc")
-        distance = _distance(got, expected)
+        inexact, distance = kind_of(expected.dtype) in INEXACT, _distance(got, expected)
+        allowed = (_NARROW_TOLERANCE if self._is_narrow else _TOLERANCE) * scale * inexact
+        if self._is_narrow and not inexact and np.count_nonzero(distance) <= _NARROW_TOLERANCE * distance.size:
+            return 0.0
         if (distance > allowed).any():
-            self._unwidened = self._unwidened or self.replayed({})
+            self._unwidened = self._unwidened or self.replayed({}, self.inputs)
             rounding = _distance(self._unwidened[number], expected)
             distance = np.minimum(distance, np.where(_distance(got, self._unwidened[number]) > 0, np.inf, 0))
             if (distance > allowed + _ROUNDING_MARGIN * rounding[np.isfinite(rounding)].max(initial=0)).any():
@@ -103,40 +115,5 @@ class _Call:
 def _distance(a: Array, b: Array) -> Array:
     """Zero where they are the same, and infinite where integers differ or only one is NaN or infinite."""
     with np.errstate(all="ignore"):
-        apart = np.abs(a.astype(np.promote_types(a.dtype, float64)) - b) if a.dtype.kind in "fc" else np.inf
+        apart = np.abs(a.astype(np.promote_types(a.dtype, float64)) - b) if kind_of(a.dtype) in INEXACT else np.inf
     return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.where(np.isnan(apart), np.inf, apart))
-
-
-def _draw(
-    entry: EntryPoint,
-    graph: Graph,
-    backend: Backend,
-    sizes: dict[str, int],
-    states: list[dict[str, Array]],
-    generator: np.random.Generator,
-) -> _Call:
-    """A call on random inputs, from the first of the states in which its indices can be in range."""
-    for state in states:
-        for limit in _INTEGER_LIMITS:
-            inputs = [_random(node, sizes, limit, generator) for node in graph.inputs[: len(entry.inputs)]]
-            try:
-                call = _Call(entry, graph, backend, inputs, state)
-                if any(np.isnan(x).any() for x in call.expected):
-                    # Agreeing on NaN proves little, and logarithms and roots give none between 0 and 1.
-                    inputs = [np.asarray(np.abs(x) % 1) if x.dtype.kind == "f" else x for x in inputs]
-                    call = _Call(entry, graph, backend, inputs, state)
-                return call
-            except BoundsError as error:
-                reason = error.message
-    raise BackendError(f"{entry.name} cannot be checked at the sizes {sizes}, even with integer inputs of 0: {reason}")
-
-
-def _random(node: Node, sizes: dict[str, int], limit: int, generator: np.random.Generator) -> Array:
-    shape = [size if isinstance(size, int) else sizes[str(size)] for size in node.shape]
-    if node.dtype.kind == "f":
-        return generator.standard_normal(shape).astype(node.dtype)
-    if node.dtype.kind == "c":
-        return np.asarray(generator.standard_normal((*shape, 2)) @ [1, 1j], node.dtype)
-    if node.dtype.kind == "b":
-        return np.asarray(generator.random(shape) < 0.75)  # mostly true, as a mask is
-    return generator.integers(min(limit, np.iinfo(node.dtype).max), size=shape).astype(node.dtype)

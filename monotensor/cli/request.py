@@ -24,6 +24,7 @@ class Request:
     random_weights: bool = False
     training: Sequence[str] = ()  # the entry points to trace in training mode
     no_training: bool = False
+    precision: str | None = None
     backends: Sequence[str] = ()
     tune: bool = False
     targets: Sequence[str] = ()

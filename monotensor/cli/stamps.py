@@ -9,8 +9,6 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
-import numpy as np
-
 from monotensor.artifacts.deployment import Deployment
 from monotensor.codegen.passes.rewrite import with_bodies
 from monotensor.codegen.source import Source
@@ -38,7 +36,7 @@ def fingerprint(source: Source, name: str, backend: str, deployment: Deployment 
     digest.update(ascii((name, backend, deployment, variants, entries, state, source.graph)).encode())
     weights = [node.data for graph in with_bodies(source.graph) for node in graph.nodes if node.data is not None]
     for array in (*weights, *source.state.values()):
-        digest.update(np.ascontiguousarray(array).data)
+        digest.update(array.tobytes())
     return digest.hexdigest()
 
 

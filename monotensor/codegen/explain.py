@@ -73,6 +73,7 @@ def explain(plan: Plan, target: Target, stage: Stage) -> str:
         case "plan":
             numbers = {key: number for number, key in enumerate(kernels)}
             head = f"{len(kernels)} kernels for {target.name} ({target.cpu}), {plan.weight_bytes:,} bytes of weights"
+            head += "" if plan.source.reduced is None else f"\n{plan.source.reduced.describe(plan.weight_bytes)}"
             return "\n".join([head, *[line for entry in plan.entries for line in _entry(entry, numbers)]])
         case "graph":
             return "\n\n".join(f"{entry.name}:\n{graph}" for entry, graph in plan.source)

@@ -43,6 +43,7 @@ def manifest(plan: Plan) -> Manifest:
     ]
     return {
         "format": FORMAT_VERSION,
+        "precision": None if plan.source.reduced is None else plan.source.reduced.precision,
         "entries": [_signature(entry) for entry in plan.entries],
         "state": state,
         "state_bytes": plan.state_bytes,

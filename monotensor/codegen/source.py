@@ -28,11 +28,27 @@ class EntryPoint:
     overwrites: int = 0  # how many of the last inputs are replaced in place, by as many outputs after the results
 
 
+@dataclass(frozen=True)
+class Reduced:
+    """A lower precision that was asked for, with the bytes of the weights before, and the error on random inputs."""
+
+    precision: str
+    float32_bytes: int
+    error: float | None
+
+    def describe(self, weight_bytes: int) -> str:
+        error = "not measured" if self.error is None else f"{self.error:.1e} of the results on random inputs"
+        return (
+            f"{self.precision}: {weight_bytes:,} bytes of weights against {self.float32_bytes:,}; the error is {error}"
+        )
+
+
 @dataclass(frozen=True, eq=False)
 class Source:
     graph: Graph  # the inputs and outputs of every entry point, one after another
     entries: tuple[EntryPoint, ...]
     state: dict[str, NDArray[Any]]  # what a session holds at first
+    reduced: Reduced | None = None
 
     @staticmethod
     def of(graph: Graph, overwrites: int = 0) -> "Source":

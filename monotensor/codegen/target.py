@@ -1,6 +1,6 @@
 """What the generator knows about a machine. Every schedule takes its numbers from here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, Literal, TypeAlias
@@ -198,6 +198,20 @@ def host_target() -> Target:
         family = next((known for known in (AVX512, AVX2) if all(map(features.get, known.needs))), SSE)
     host = replace(family, name="native", triple=triple, cpu=binding.get_host_cpu_name(), features=features.flatten())
     return with_dots(host, features.get)
+
+
+def for_products(targets: tuple[Target, ...], elements: Collection[str]) -> tuple[Target, ...]:
+    """Portable instruction sets, each after its form for CPUs that multiply these narrow elements, if it has one."""
+    wanted = {"avxvnni", "avx512vnni", "dotprod"} if "uint8" in elements else set()
+    wanted |= {"avx512bf16"} if "bfloat16" in elements else set()
+    found: list[Target] = []
+    for target in targets:
+        for flags in (wanted, wanted - {"avx512bf16"}):  # every CPU with that has VNNI, but not the reverse
+            better = with_dots(target, flags.__contains__)
+            name = "-".join([target.name, *better.needs[len(target.needs) :]])
+            found += [replace(better, name=name)] if name not in (target.name, *[x.name for x in found]) else []
+        found.append(target)
+    return tuple(found)
 
 
 def variants(name: str) -> tuple[Target, ...]:

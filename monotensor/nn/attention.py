@@ -187,8 +187,9 @@ class MultiheadAttention(Module):
         parts: list[AnyTensor] = []
         for start, stop in zip(starts, [*starts[1:], 3], strict=True):
             rows = slice(edges[start], edges[stop])
-            weight = getattr(self, f"{'qkv'[start]}_proj_weight").value if joined is None else joined[rows]
-            product = linear(given[start], weight, None if bias is None else bias[rows])
+            held = self.in_proj_weight or getattr(self, f"{'qkv'[start]}_proj_weight")
+            weight = held.value if joined is None else joined[rows]
+            product = linear(held.meets(given[start]), weight, None if bias is None else bias[rows])
             parts += product.split([edge - edges[start] for edge in edges[start + 1 : stop]], -1)
         return parts
 

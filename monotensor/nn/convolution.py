@@ -170,7 +170,7 @@ class _Conv(Filters):
         if self.padding_mode != "zeros":
             x, padding = pad_last(type(self).__name__, as_tensor(x), self._widths(), self.padding_mode), 0
         weight, bias = self.weight.value, _value(self.bias)
-        return conv(self.rank, x, weight, bias, self.stride, padding, self.dilation, self.groups)
+        return conv(self.rank, self.weight.meets(x), weight, bias, self.stride, padding, self.dilation, self.groups)
 
 
 class Conv1d(_Conv):

@@ -40,7 +40,7 @@ class Linear(Module):
         self.bias = init.uniform((out_features,), bound) if bias else None
 
     def forward(self, x: Tensor[B, D]) -> Tensor[B, D]:
-        return linear(x, self.weight.value, _value(self.bias))
+        return linear(self.weight.meets(x), self.weight.value, _value(self.bias))
 
 
 def _padding_row(padding_idx: int | None, rows: int) -> int | None:

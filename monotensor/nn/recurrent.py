@@ -44,7 +44,7 @@ class _Weights:
     nonlinearity: str = "tanh"  # of an RNN
 
 
-class _Recurrence(Module):
+class Recurrence(Module):
     """The parameters and the arithmetic of a step, which a cell and a layer share."""
 
     _GATES: ClassVar[int]
@@ -103,7 +103,7 @@ class _Recurrence(Module):
         raise NotImplementedError
 
 
-class _Elman(_Recurrence):
+class _Elman(Recurrence):
     _GATES = 1
     nonlinearity: str
 
@@ -115,7 +115,7 @@ class _Elman(_Recurrence):
         return [_NONLINEARITIES[w.nonlinearity](linear(carry[0], w.weight_hh, drive))]
 
 
-class _Gated(_Recurrence):
+class _Gated(Recurrence):
     _GATES = 3
 
     def _drive(self, x: AnyTensor, w: _Weights) -> AnyTensor:
@@ -129,7 +129,7 @@ class _Gated(_Recurrence):
         return [candidate + sigmoid(xz + hz) * (h - candidate)]
 
 
-class _LongShort(_Recurrence):
+class _LongShort(Recurrence):
     _GATES, _CARRIED = 4, ("h", "c")
 
     @staticmethod
@@ -138,7 +138,7 @@ class _LongShort(_Recurrence):
         return [h if w.weight_hr is None else linear(h, w.weight_hr), c]
 
 
-class _Cell(_Recurrence):
+class _Cell(Recurrence):
     def __init__(self, input_size: int, hidden_size: int, bias: bool = True) -> None:
         super().__init__(input_size, hidden_size, bias)
         self._add_weights("", input_size)
@@ -149,7 +149,7 @@ class _Cell(_Recurrence):
         return self._rounded(self._step(drive, self._first(hx, x.shape[:-1], drive), w), x, "")
 
 
-class _Stack(_Recurrence):
+class _Stack(Recurrence):
     """Layers of one kind of step, each in one direction or in both."""
 
     def __init__(

@@ -74,7 +74,7 @@ def _open_library(path: str, platform: object) -> ctypes.CDLL:
 
 
 class Artifact:
-    """The files in a package's folder, checked against each other. `variants` are those that this CPU runs."""
+    """The files in a package's folder, checked against each other. This CPU is known to run `variants`."""
 
     def __init__(self, folder: str | os.PathLike[str], name: str) -> None:
         described = os.path.join(folder, MANIFEST)
@@ -89,7 +89,9 @@ class Artifact:
                 "If this process has loaded an earlier build from the same path, restart it"
             )
         chosen = ctypes.c_int32.from_address(self._address(CHOSEN)).value
-        self.variants: list[str] = list(self._manifest["variants"])[chosen:] if chosen >= 0 else []
+        needs: dict[str, list[str]] = self._manifest["variants"]
+        known = set(list(needs.values())[chosen]) if chosen >= 0 else None
+        self.variants = [name for name in needs if known is not None and known.issuperset(needs[name])]
 
     def _address(self, symbol: str) -> int:
         try:

@@ -38,6 +38,7 @@ class Manifest(TypedDict):
     """A new session's state is `initial_bytes` of the weights from `initial_offset`, and zeros after that."""
 
     format: int
+    precision: str | None  # the lower one that was asked for
     entries: list[Signature]
     state: list[StateInfo]
     state_bytes: int

@@ -30,6 +30,11 @@ class Precision:
     def is_integer(self) -> bool:
         return self.element.startswith("int")
 
+    @property
+    def for_tables(self) -> Precision:
+        """An embedding keeps 8 bits, since no sum averages its errors."""
+        return PRECISIONS["int8-weights"] if self.element == "int4" else self
+
 
 PRECISIONS = {
     each.name: each

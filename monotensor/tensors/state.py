@@ -48,6 +48,10 @@ class State:
         else:
             self.stored, self.untrained = old.backend.lift(new), False
 
+    def meets(self, x: AnyTensor) -> AnyTensor:
+        """An input that a layer is about to multiply by this weight. A quantised one rounds it."""
+        return x
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}(shape={self.stored.shape}, dtype={self.stored.dtype})"
 

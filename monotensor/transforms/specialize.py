@@ -6,14 +6,14 @@ from typing import Any
 
 from monotensor.backends.ndarray import NdArray
 from monotensor.backends.wgpu import Wgpu
-from monotensor.backends.wgpu.build import EVALUATOR, GpuBuild
+from monotensor.backends.wgpu.build import GpuBuild
 from monotensor.codegen.passes import optimise
-from monotensor.codegen.passes.precision import reduce_precision
 from monotensor.codegen.target import best_here
 from monotensor.runtime.errors import BackendError, DTypeError, TraceError
 from monotensor.tensors.dispatch import TRANSFORM
 from monotensor.tensors.quantization import precision_named
 from monotensor.tensors.selection import BackendLike, get_backend
+from monotensor.transforms.precision import in_precision
 from monotensor.transforms.specialized import Specialized
 from monotensor.transforms.tracing import Training, trace
 
@@ -34,6 +34,7 @@ def specialize(
     `State` that is only read is frozen into the program; `State` that is written belongs to a session. Modules are
     traced in evaluation mode unless `training` is true or lists the entry point, and are left unchanged. A function
     that takes gradients through dropout or batch norm must say which mode it wants. `target` is this CPU by default.
+    `precision` narrows frozen products and tables: "bfloat16", "float16", "int8", "int8-weights", "int4".
     """
     if TRANSFORM.get() is not None:
         raise TraceError("specialize was called inside a function that is being traced; call the inner function itself")
@@ -43,8 +44,7 @@ def specialize(
         best_here(target or "native")
     elif target not in (None, "native"):
         raise BackendError(f"target={target!r} names a CPU; a GPU program is compiled for the backend's own adapter")
-    source = trace(as_entries(fn, specs), home, training).source
-    source = source if lower is None else replace(source, graph=reduce_precision(source.graph, EVALUATOR, lower))
+    source = in_precision(trace(as_entries(fn, specs), home, training).source, lower)
     if isinstance(home, Wgpu):
         return Specialized(GpuBuild.optimised(source), home)
     return Specialized(replace(source, graph=optimise(source.graph, home)), home, target, source)

@@ -129,7 +129,9 @@ class Specialized(LocalSession):
     def metadata(self) -> dict[str, Any]:
         """The signature, the target and the sizes of the program, as JSON data."""
         program, launches = self._lanes.open(), [x for entry in self._plan.entries for x in entry.launches]
-        counts = {"launches": len(launches), "kernels": len({launch.kernel.key for launch in launches})}
+        counts: dict[str, Any] = {"launches": len(launches), "kernels": len({launch.kernel.key for launch in launches})}
+        if (reduced := self._plan.source.reduced) is not None:
+            counts |= {"float32_weight_bytes": reduced.float32_bytes, "error": reduced.error}
         return deepcopy(dict(program.manifest)) | {"backend": self._backend.name} | counts | self._build.facts()
 
     def save(

@@ -41,8 +41,17 @@ def _turned_product(a: Array, b: Array) -> Any:
     return np.ascontiguousarray((b.T @ a.T).T) if b.flags.f_contiguous else a @ b
 
 
+def _integer_product(a: Array, b: Array) -> Any:
+    """NumPy has no BLAS for integers, but float64 holds their sums exactly unless they are large."""
+    left, right = a.astype(np.float64), b.astype(np.float64)
+    exact = np.abs(left).max(initial=0) * np.abs(right).max(initial=0) * a.shape[-1] < 2**53
+    return (left @ right).astype(np.int64).astype(a.dtype) if exact else a @ b
+
+
 @Tailored
 def matmul(a: Typed, b: Typed) -> Spelling:
+    if a.dtype == np.int32 and math.prod(b.shape[-2:]) >= _LARGE_MATRIX:
+        return _integer_product
     if len(b.shape) > 2:
         return np.matmul
     rows, (depth, columns) = math.prod(a.shape[:-1]), b.shape

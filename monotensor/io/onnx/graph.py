@@ -11,7 +11,8 @@ from typing import Any, TypeAlias, final
 import monotensor as mt
 from monotensor.io.onnx.registry import Operator
 from monotensor.io.onnx.sizes import on_sizes
-from monotensor.io.onnx.values import Known, UnknownValueError, Value, eagerly, is_constant
+from monotensor.io.onnx.values import Known, UnknownValueError, Value, as_tensor, eagerly, is_constant
+from monotensor.nn.quantized import QuantizedWeight
 from monotensor.runtime.errors import Error, FormatError
 from monotensor.tensors.state import State
 
@@ -33,6 +34,16 @@ class Node:
     @cached_property
     def subgraphs(self) -> dict[str, Graph]:
         return {name: value for name, value in self.attributes.items() if isinstance(value, Graph)}
+
+    @cached_property
+    def weight_axis(self) -> int | None:
+        """If its second input is what it multiplies the first by, the axis along which that has its outputs."""
+        axes = {"MatMul": 1, "Gemm": 1 - self.attributes.get("transB", 0), "Conv": 0}
+        return axes.get(self.name) if len(self.inputs) > 1 else None
+
+    @property
+    def name(self) -> str:
+        return self.meaning.name if isinstance(self.meaning, Operator) else ""
 
     @cached_property
     def reads(self) -> tuple[str, ...]:
@@ -102,7 +113,7 @@ class Graph:
         seen: set[str] = set()
         while pending:
             name = pending.pop()
-            if name not in seen and not isinstance(scope.get(name), Known | State):
+            if name not in seen and not isinstance(scope.get(name), Known | State | QuantizedWeight):
                 seen.add(name)
                 pending += self.producers[name].reads if name in self.producers else ()
         return {*[at for at, name in enumerate(self.inputs) if name in seen], *seen.intersection(self.captured)}
@@ -126,17 +137,21 @@ class Body:
 
 def _read(scope: Scope, name: str) -> Value:
     value = scope[name]
-    return value.value if isinstance(value, State) else value
+    return value.value if isinstance(value, State | QuantizedWeight) else value
 
 
 def _evaluate(node: Node, scope: Scope) -> list[Value]:
     inputs = [_read(scope, name) for name in node.inputs]
+    if node.weight_axis is not None and isinstance(weight := scope[node.inputs[1]], QuantizedWeight):
+        inputs[0] = inputs[0] if node.attributes.get("transA") else weight.meets(as_tensor(inputs[0]))
     attributes = {**node.attributes, **{name: Body(graph, scope) for name, graph in node.subgraphs.items()}}
 
     def compute(values: Sequence[Value]) -> list[Value]:
         return node.meaning(values, attributes, len(node.outputs))
 
-    if not isinstance(node.meaning, Operator) or node.meaning.random:
+    # A weight stays in its bytes, however small it is.
+    is_weight = node.name == "DequantizeLinear" and len(getattr(inputs[0], "shape", ())) > 1
+    if not isinstance(node.meaning, Operator) or node.meaning.random or is_weight:
         return compute(inputs)
     sources = [scope[name] for name in node.reads]
     if all(isinstance(each, Known) and each.array.size <= _FEW_ELEMENTS for each in sources):

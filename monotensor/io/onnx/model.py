@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any, final
 
 import monotensor as mt
@@ -13,9 +14,9 @@ from monotensor.io.onnx.registry import Operator
 from monotensor.io.onnx.values import Known, UnknownValueError, as_result
 from monotensor.runtime.errors import DTypeError
 from monotensor.tensors.dispatch import Transform, backend_for
-from monotensor.tensors.module import Module
+from monotensor.tensors.module import Module, members
 from monotensor.tensors.state import Param, State
-from monotensor.tensors.symbolic import Dim
+from monotensor.tensors.symbolic import Dim, same
 
 _FEW_SETTINGS = 64  # the most elements of a float constant that may decide a shape, as the scales of a resize do
 
@@ -37,7 +38,12 @@ class OnnxModel(Module):
 
     def forward(self, /, *args: Any, **named: Any) -> Any:
         given = self._bound(args, named)
-        backend = backend_for([*given.values(), *[state.stored for state in self.weights.values()][:1]])
+        backend = backend_for(
+            [
+                *given.values(),
+                *[state.stored for _, state in islice(members(self.weights), 2) if isinstance(state, State)],
+            ]
+        )
         with mt.use_backend(backend.base if isinstance(backend, Transform) else backend):
             values = {name: x.checked(given.get(name)) for name, x in self._inputs.items()} | self._fixed
             try:
@@ -47,6 +53,18 @@ class OnnxModel(Module):
                 raise UnknownValueError(f"{error.message}. {_advice(names)}", names) from None
             tensors = tuple(map(as_result, results))
         return tensors[0] if len(tensors) == 1 else tensors
+
+    def product_weights(self) -> Iterator[tuple[State, int, bool]]:
+        """What `mt.quantize` narrows: each weight with the axis of its outputs, and whether it is a table."""
+        for graph in self._graph.with_subgraphs():
+            for node in graph.nodes:
+                is_table = node.name == "Gather" and node.attributes.get("axis", 0) == 0
+                takes_one = is_table or node.weight_axis is not None
+                if takes_one and isinstance(weight := graph.constants.get(node.inputs[not is_table]), Param):
+                    shape = weight.stored.shape
+                    depthwise = node.attributes.get("group", 1) > 1 and same(shape[1], 1)
+                    if len(shape) == 2 or (node.name == "Conv" and not depthwise):
+                        yield weight, node.weight_axis or 0, is_table
 
     def _bound(self, args: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
         given = dict(zip(self._inputs, args, strict=False))

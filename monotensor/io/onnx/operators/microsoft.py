@@ -13,6 +13,7 @@ from monotensor.io.onnx.operators.norms import layer_norm
 from monotensor.io.onnx.operators.quantized import integer_matmul, quantize_dynamically
 from monotensor.io.onnx.operators.windows import conv
 from monotensor.runtime.errors import FormatError
+from monotensor.tensors.quantization import dequantized
 from monotensor.tensors.tensor import AnyTensor
 
 operator = partial(registry.operator, domain=registry.MICROSOFT)
@@ -190,20 +191,16 @@ def packed_matmul(
     accuracy_level: int = 0,
     weight_prepacked: Literal[0] = 0,
 ) -> AnyTensor:
-    """The weights become floats. Within a byte, the first has the lowest bits."""
+    """Within a byte, the first weight has the lowest bits."""
 
     def unpacked(x: AnyTensor) -> AnyTensor:
-        return (
-            mt.stack([x >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], -1).reshape(N, -1).astype(a.dtype)
-        )
+        return mt.stack([x >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], -1).reshape(N, -1)
 
     def by_weight(x: AnyTensor) -> AnyTensor:
         return mt.repeat(x, block_size, 1)[:, :K] if groups is None else x.take(groups[:K], 1)
 
-    scales = scales.reshape(N, -1)
-    zero = (
-        1 << bits - 1
-        if zeros is None
-        else by_weight(zeros.reshape(N, -1) if zeros.dtype.kind == "f" else unpacked(zeros))
-    )
-    return plus(a @ ((unpacked(packed)[:, :K] - zero) * by_weight(scales)).T, bias)
+    values, scales = unpacked(packed)[:, :K], by_weight(scales.reshape(N, -1))
+    if zeros is not None and zeros.dtype.kind == "f":
+        return plus(a @ ((values - by_weight(zeros.reshape(N, -1))) * scales).T, bias)
+    zero = mt.full((), 1 << bits - 1, values.dtype, a.backend) if zeros is None else by_weight(unpacked(zeros))
+    return plus(a @ dequantized(values, scales, zero).T, bias)

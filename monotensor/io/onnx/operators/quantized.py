@@ -1,6 +1,5 @@
-"""Quantised operators. They give the standard's results, but compute in 32 bits or more."""
+"""Quantised operators. Each is written with `dequantize`, behind which the compiler finds the bytes."""
 
-from functools import reduce
 from typing import Any
 
 import monotensor as mt
@@ -10,6 +9,7 @@ from monotensor.io.onnx.registry import operator
 from monotensor.nn.spatial import along, on_axis
 from monotensor.tensors.dtypes import DType, uint8
 from monotensor.tensors.functions.operands import as_axis
+from monotensor.tensors.quantization import dequantized
 from monotensor.tensors.symbolic import same
 from monotensor.tensors.tensor import AnyTensor
 
@@ -26,9 +26,9 @@ def _spread(values: AnyTensor, x: AnyTensor, axis: int, block: int = 0) -> AnyTe
     return along(values, axis, x.ndim) if values.ndim == 1 else values
 
 
-def _centred(x: AnyTensor, zero: AnyTensor | None, axis: int, block: int = 0) -> AnyTensor:
-    x = x if x.dtype.kind == "f" else x.astype("int32")
-    return x if zero is None else x - _spread(zero, x, axis, block).astype(x.dtype)
+def _centred(x: AnyTensor, zero: AnyTensor | None, axis: int, dtype: str) -> AnyTensor:
+    """Integers less their zero, as a type that holds the sums of their products exactly."""
+    return dequantized(x, mt.ones((), dtype, x.backend), None if zero is None else _spread(zero, x, axis))
 
 
 def _saturated(steps: AnyTensor, zero: AnyTensor | None, dtype: DType) -> AnyTensor:
@@ -62,7 +62,9 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> AnyTensor:
-    y = _centred(x, zero, axis, block_size).astype(scale.dtype) * _spread(scale, x, axis, block_size)
+    y = dequantized(
+        x, _spread(scale, x, axis, block_size), None if zero is None else _spread(zero, x, axis, block_size)
+    )
     return y.astype(dtype_of(output_dtype)) if output_dtype else y
 
 
@@ -78,13 +80,7 @@ def quantize_dynamically(x: AnyTensor) -> tuple[AnyTensor, AnyTensor, AnyTensor]
 def integer_matmul(
     a: AnyTensor, b: AnyTensor, a_zero: AnyTensor | None = None, b_zero: AnyTensor | None = None
 ) -> AnyTensor:
-    """In float32, which has the quickest kernels, over stretches so short that their sums are exact."""
-    a, b, depth = _centred(a, a_zero, -2), _centred(b, b_zero, -1), a.shape[-1]
-    if not isinstance(depth, int) or not depth or b.ndim < 2:
-        return a @ b
-    spans = [slice(start, start + _EXACT_DEPTH) for start in range(0, depth, _EXACT_DEPTH)]
-    parts = [a[..., span].astype("float32") @ b[..., span, :].astype("float32") for span in spans]
-    return reduce(mt.add, [part.astype("int32") for part in parts])
+    return _centred(a, a_zero, -2, "int32") @ _centred(b, b_zero, -1, "int32")
 
 
 @operator("QLinearMatMul")
@@ -108,9 +104,7 @@ def integer_conv(
     x: AnyTensor, weight: AnyTensor, x_zero: AnyTensor | None = None, w_zero: AnyTensor | None = None, **layout: Any
 ) -> AnyTensor:
     exact = "float32" if int(weight[0].size) <= _EXACT_DEPTH else "float64"
-    return conv(_centred(x, x_zero, 1).astype(exact), _centred(weight, w_zero, 0).astype(exact), **layout).astype(
-        "int32"
-    )
+    return conv(_centred(x, x_zero, 1, exact), _centred(weight, w_zero, 0, exact), **layout).astype("int32")
 
 
 @operator("QLinearConv")
