@@ -8,7 +8,7 @@ import pytest
 from monotensor.tensors.dtypes import is_half
 from monotensor.testing.cases import FAMILIES
 from tests.halves import HALVES, check_conversions, rounded
-from tests.paths import COMPILED, EAGER, GPU_COMPILED, assert_matches, map_leaves
+from tests.paths import EAGER, GPU_COMPILED, TARGETS, Path, assert_matches, map_leaves
 
 # These cases call several functions, each of which rounds.
 _SEVERAL = re.compile(
@@ -54,7 +54,8 @@ def test_eager(dtype, step):
 
 def _programs():
     """A program has cases from all over the table. The types and the paths take turns."""
-    count, paths = -(-len(CASES) // _IN_A_PROGRAM), [COMPILED[0], GPU_COMPILED[0], *COMPILED[1:3]]
+    first, last = Path(TARGETS[0]), Path(TARGETS[-1])
+    count, paths = -(-len(CASES) // _IN_A_PROGRAM), [first, GPU_COMPILED[0], last, first]
     for number in range(count):
         path, dtype = paths[number % len(paths)], HALVES[(number + number // 4) % 2]
         marks = pytest.mark.full if number > 1 else ()
