@@ -47,7 +47,8 @@ class Model(Protocol):
 
 
 class Ours:
-    def __init__(self, model: chat.SmolLM, precision: str, threads: int) -> None:
+    def __init__(self, precision: str, threads: int) -> None:
+        model = chat.load(chat.PUBLISHED, precision)
         self._program = mt.specialize(chat.entry_points(model), backend=mt.NdArray(threads), precision=precision)
         self.weight_bytes = self._program.memory_ledger("decode")["weights"]
 
@@ -87,8 +88,9 @@ def prose() -> np.ndarray:
     return np.array(chat.load_tokenizer(chat.PUBLISHED).encode(text).ids[: PASSAGE * PASSAGES])
 
 
-def perplexity(model: chat.SmolLM, precision: str) -> float:
+def perplexity(precision: str) -> float:
     """Over passages that are each read from an empty cache."""
+    model = chat.load(chat.PUBLISHED, precision, PASSAGE)
 
     def surprise(tokens: mt.Tensor) -> mt.Tensor:
         return mt.nn.cross_entropy(model.logits(model.read(tokens[:-1])), tokens[1:])
@@ -138,11 +140,11 @@ def _rate(timing: Timing) -> str:
 
 def _contenders(options: argparse.Namespace, threads: int) -> dict[str, list[Callable[[], Model]]]:
     """The ways to make each row's model. A row shows the best of them."""
-    model = chat.load(chat.PUBLISHED)
-    rows = {f"monotensor {x}": [partial(Ours, model, x, threads)] for x in options.precisions}
+    rows = {f"monotensor {x}": [partial(Ours, x, threads)] for x in options.precisions}
     if "llama.cpp" in options.peers:
         from benchmarks.llama import Llama
 
+        model = chat.load(chat.PUBLISHED)
         for kind in ("Q8_0", "Q4_0"):
             rows[f"llama.cpp {kind}"] = [partial(Llama, model, kind, threads, flash) for flash in (True, False)]
     return rows | ({"transformers float32": [Transformers]} if "transformers" in options.peers else {})
@@ -171,11 +173,10 @@ def compare(options: argparse.Namespace, threads: int) -> None:
 
 
 def print_perplexities(precisions: list[str]) -> None:
-    model = chat.load(chat.PUBLISHED)
-    plain = perplexity(model, "float32")
+    plain = perplexity("float32")
     tables.heading(f"{PASSAGES} passages of {PASSAGE} tokens", "Perplexity", "Over float32")
     for precision in precisions:
-        value = plain if precision == "float32" else perplexity(model, precision)
+        value = plain if precision == "float32" else perplexity(precision)
         tables.row(precision, f"{value:.3f}", f"{value / plain - 1:+.2%}")
 
 
@@ -190,7 +191,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=positive, default=9, metavar="N", help="default: %(default)s")
     parser.add_argument("--perplexity", action="store_true", help="print each precision's perplexity instead")
     options = parser.parse_args()
-    if options.prompt > (longest := chat.CONTEXT - 128):
+    if options.prompt > (longest := chat.Config.context - 128):
         parser.error(f"a prompt may have up to {longest} tokens, to leave room for decoding")
     if options.perplexity:
         print_perplexities(options.precisions)

@@ -28,11 +28,11 @@ NAMES = {
 def _tensors(model: chat.SmolLM) -> dict[str, np.ndarray]:
     weights = {key.removesuffix(".weight"): x.value.numpy() for key, x in model.parameters().items()}
     tensors = {"token_embd": weights["words"], "output_norm": weights["norm"]}
-    for number, layer in enumerate(model.layers):
+    for number in range(len(model.layers)):
         for ours, theirs in NAMES.items():
             weight = weights[f"layers.{number}.{ours}"]
             if theirs in ("attn_q", "attn_k"):  # its rotary pairs neighbours, where ours pairs the halves of a head
-                halves = weight.reshape(-1, 2, layer.attention.head_width // 2, weight.shape[1])
+                halves = weight.reshape(-1, 2, model.config.head_width // 2, weight.shape[1])
                 weight = halves.swapaxes(1, 2).reshape(weight.shape)
             tensors[f"blk.{number}.{theirs}"] = weight
     return tensors
@@ -44,7 +44,7 @@ def gguf_file(model: chat.SmolLM, kind: str) -> Path:
     if path.exists():
         return path
     config, writer = model.config, gguf.GGUFWriter(partial := path.with_suffix(".partial"), "llama")
-    writer.add_context_length(model.context)
+    writer.add_context_length(model.config.context)
     writer.add_vocab_size(config.vocab_size)
     writer.add_embedding_length(config.hidden_size)
     writer.add_feed_forward_length(config.intermediate_size)
@@ -76,7 +76,7 @@ class Llama:
         if not loaded:
             raise RuntimeError(f"llama.cpp cannot load {path}; delete it, and it will be written again")
         running = llama_cpp.llama_context_default_params()
-        running.n_ctx, running.n_threads, running.n_threads_batch = model.context, threads, threads
+        running.n_ctx, running.n_threads, running.n_threads_batch = model.config.context, threads, threads
         running.flash_attn_type, running.no_perf = int(flash_attention), True
         self._context, self._words = llama_cpp.llama_init_from_model(loaded, running), model.config.vocab_size
         self.weight_bytes = llama_cpp.llama_model_size(loaded)

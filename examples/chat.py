@@ -3,7 +3,7 @@
 pip install "monotensor[examples]"
 python examples/chat.py --precision int8
 python examples/chat.py "Name three rivers." "Which of them is the longest?"
-monotensor specialize examples/chat.py:smollm -o build
+monotensor specialize examples/chat.py:smollm --precision int8 -o build
 """
 
 import argparse
@@ -25,12 +25,11 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 PUBLISHED = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CONTEXT = 2048  # tokens, each of which takes 45 KB of cache
 
 
 @dataclass(frozen=True)
 class Config:
-    """The sizes of the model, under their names in `config.json`."""
+    """The sizes of the model, under their names in `config.json`, and then what is ours to choose."""
 
     vocab_size: int = 49152
     hidden_size: int = 576
@@ -40,32 +39,38 @@ class Config:
     num_hidden_layers: int = 30
     rms_norm_eps: float = 1e-5
     rope_theta: float = 100000
+    context: int = 2048  # tokens, each of which takes 45 KB of cache in float32
+    cache_dtype: str = "float32"
+
+    @property
+    def head_width(self) -> int:
+        return self.hidden_size // self.num_attention_heads
 
 
 class Cache(nn.Module):
     """A row for each head at each position. In a program, writing touches only the new rows."""
 
-    def __init__(self, heads: int, context: int, width: int) -> None:
-        self.rows = mt.State(mt.zeros((heads, 1, context, width)), persistent=False)
+    def __init__(self, config: Config) -> None:
+        shape = (config.num_key_value_heads, 1, config.context, config.head_width)
+        self.rows = mt.State(mt.zeros(shape, config.cache_dtype), persistent=False)
 
     def forward(self, new: Tensor[B, 4], start: Tensor[B, 0, Int]) -> Tensor[B, 4]:
-        self.rows.value = mt.dynamic_update_slice(self.rows.value, new, start, axis=2)
-        return self.rows.value
+        rows = self.rows.value
+        self.rows.value = mt.dynamic_update_slice(rows, new.astype(rows.dtype), start, axis=2)
+        return self.rows.value.astype(new.dtype)
 
 
 class SelfAttention(nn.Module):
     """Each head of keys and values serves a group of query heads, over which it is broadcast."""
 
-    def __init__(self, config: Config, context: int) -> None:
-        width = config.hidden_size
-        self.groups, self.head_width = config.num_key_value_heads, width // config.num_attention_heads
+    def __init__(self, config: Config) -> None:
+        width, self.groups, self.head_width = config.hidden_size, config.num_key_value_heads, config.head_width
         self.query = nn.Linear(width, width, bias=False)
         self.key = nn.Linear(width, self.groups * self.head_width, bias=False)
         self.value = nn.Linear(width, self.groups * self.head_width, bias=False)
         self.output = nn.Linear(width, width, bias=False)
         self.rotary = nn.RotaryEmbedding(base=config.rope_theta)
-        self.keys = Cache(self.groups, context, self.head_width)
-        self.values = Cache(self.groups, context, self.head_width)
+        self.keys, self.values = Cache(config), Cache(config)
 
     def by_head(self, x: Tensor[B, 2]) -> Tensor[B, 4]:
         """From (time, width) to (group, head in the group, time, head width)."""
@@ -80,9 +85,9 @@ class SelfAttention(nn.Module):
 
 
 class Layer(nn.Module):
-    def __init__(self, config: Config, context: int) -> None:
+    def __init__(self, config: Config) -> None:
         self.attention_norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.attention = SelfAttention(config, context)
+        self.attention = SelfAttention(config)
         self.gate_norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.gate = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
         self.expand = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
@@ -95,12 +100,12 @@ class Layer(nn.Module):
 
 
 class SmolLM(nn.Module):
-    """Reads one text in pieces, and remembers up to `context` tokens of it."""
+    """Reads one text in pieces, and remembers up to `config.context` tokens of it."""
 
-    def __init__(self, config: Config, context: int = CONTEXT) -> None:
-        self.config, self.context = config, context
+    def __init__(self, config: Config) -> None:
+        self.config = config
         self.words = nn.Embedding(config.vocab_size, config.hidden_size)
-        self.layers = [Layer(config, context) for _ in range(config.num_hidden_layers)]
+        self.layers = [Layer(config) for _ in range(config.num_hidden_layers)]
         self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.length = mt.State(0, persistent=False)
 
@@ -125,7 +130,7 @@ class SmolLM(nn.Module):
 
 def entry_points(model: SmolLM) -> dict[str, Any]:
     """They share the weights and the cache."""
-    tokens = mt.Spec((mt.Dim("tokens", min=1, max=model.context),), "int64")
+    tokens = mt.Spec((mt.Dim("tokens", min=1, max=model.config.context),), "int64")
     return {"prefill": (model.prefill, tokens), "decode": (model.decode, mt.Spec((), "int64"))}
 
 
@@ -160,11 +165,13 @@ def fetch(source: str, name: str) -> Path:
     return Path(hf_hub_download(source, name))
 
 
-def load(source: str, context: int = CONTEXT) -> SmolLM:
+def load(source: str, precision: str = "float32", context: int = Config.context) -> SmolLM:
+    """The model for a program of this precision. One with narrow weights gets a narrow cache too."""
     settings = json.loads(fetch(source, "config.json").read_text())
     if not 0 < context <= (most := settings["max_position_embeddings"]):
         raise ValueError(f"{source} takes a context of 1 to {most} tokens, not {context}")
-    model = SmolLM(Config(**{field.name: settings[field.name] for field in fields(Config)}), context)
+    settings |= {"context": context, "cache_dtype": "float32" if precision == "float32" else "float16"}
+    model = SmolLM(Config(**{field.name: settings[field.name] for field in fields(Config)}))
     mt.load(fetch(source, "model.safetensors"), model, rename=rename)
     return model.eval()
 
@@ -273,7 +280,7 @@ def main() -> None:
     parser.add_argument("--model", default=PUBLISHED, help="a Hugging Face name or a folder (default: %(default)s)")
     parser.add_argument("--backend", help="ndarray or wgpu")
     parser.add_argument("--precision", default="float32", help="or float16, bfloat16, int8, int8-weights or int4")
-    parser.add_argument("--context", type=int, default=CONTEXT, help="tokens in all (default: %(default)s)")
+    parser.add_argument("--context", type=int, default=Config.context, help="tokens in all (default: %(default)s)")
     parser.add_argument("--longest", type=int, default=256, help="tokens in a reply (default: %(default)s)")
     parser.add_argument("--temperature", type=float, default=0.0, help="above 0 to sample (default: greedy)")
     parser.add_argument("--seed", type=int, help="for sampling")
@@ -282,14 +289,15 @@ def main() -> None:
 
     try:
         mt.set_backend(options.backend)
-        sampler, model = Sampler(options.temperature, seed=options.seed), load(options.model, options.context)
+        sampler = Sampler(options.temperature, seed=options.seed)
+        model = load(options.model, options.precision, options.context)
         start = time.perf_counter()
         program = mt.specialize(entry_points(model), precision=options.precision)
         print(f"Specialised in {time.perf_counter() - start:.1f} s\n", file=sys.stderr)
         if options.save:
             print("Wrote", program.save(options.save, name="smollm"))
         else:
-            chat = Chat(program, load_tokenizer(options.model), model.context, sampler)
+            chat = Chat(program, load_tokenizer(options.model), model.config.context, sampler)
             converse(chat, options.messages or typed(), options.longest)
     except (ValueError, mt.Error) as error:
         sys.exit(f"\n{error}")

@@ -2,15 +2,18 @@
 
 import copy
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import monotensor as mt
+from benchmarks.decoding import perplexity
 from examples import chat
 from monotensor.runtime.artifact import Artifact
 from monotensor.runtime.session import Session
 
+CONTEXT = 150
 TINY = chat.Config(
     vocab_size=320,
     hidden_size=128,
@@ -18,17 +21,21 @@ TINY = chat.Config(
     num_attention_heads=8,
     num_key_value_heads=2,
     num_hidden_layers=2,
+    context=CONTEXT,
 )
-CONTEXT = 150
 TEXT = np.random.default_rng(0).integers(TINY.vocab_size, size=CONTEXT)
+
+
+def random_model(config):
+    mt.random.seed(0)
+    model = chat.SmolLM(config)
+    model.words.weight.value *= 0.1  # or the layers would hardly matter
+    return model
 
 
 @pytest.fixture(scope="module")
 def tiny():
-    mt.random.seed(0)
-    model = chat.SmolLM(TINY, CONTEXT)
-    model.words.weight.value *= 0.1  # or the layers would hardly matter
-    return model
+    return random_model(TINY)
 
 
 @pytest.fixture(scope="module")
@@ -43,10 +50,17 @@ def program(tiny):
     return mt.specialize(chat.entry_points(tiny))
 
 
-def check_in_pieces(prefill, decode, expected):
+def check_in_pieces(prefill, decode, expected, atol=2e-5):
     for start, stop in ((0, 5), (5, 6), (6, 7), (7, 147), (147, 148), (148, 149), (149, 150)):
         logits = decode(np.array(TEXT[start])) if stop == start + 1 else prefill(TEXT[start:stop])
-        np.testing.assert_allclose(logits, expected[stop - 1], atol=2e-5)
+        np.testing.assert_allclose(logits, expected[stop - 1], atol=atol)
+
+
+def check_in_place(program):
+    """Decoding has no room for a copy of a cache, and only attention has a loop as long as the context."""
+    workspace = sum(size for name, size in program.memory_ledger("decode").items() if "workspace" in name)
+    assert workspace < program.get_state()["layers.0.attention.keys.rows"].nbytes
+    assert set(re.findall(rf"(\w+)\(.*< {CONTEXT}\b", program.explain("kernels"))) == {"Attention"}
 
 
 def test_the_eager_model_may_read_a_text_in_pieces(tiny, expected):
@@ -79,11 +93,19 @@ def test_decoding_touches_only_the_filled_part_of_the_cache(program, expected):
     np.testing.assert_allclose(session.decode(np.array(TEXT[9])), expected[9], atol=2e-5)
     for name in caches:
         assert np.isnan(session.get_state()[name]).all(axis=(0, 1, 3)).tolist() == [False] * 10 + [True] * 140
+    check_in_place(program)
 
-    # It has no room for a copy, and only attention has a loop as long as the context.
-    workspace = sum(size for name, size in program.memory_ledger("decode").items() if "workspace" in name)
-    assert workspace < min(x.nbytes for x in caches.values()) / 2
-    assert set(re.findall(rf"(\w+)\(.*< {CONTEXT}\b", program.explain("kernels"))) == {"Attention"}
+
+def test_a_layer_of_decoding_takes_few_launches(program):
+    assert len(re.findall(r"^  kernel", program.explain().split("\ndecode(")[1], re.MULTILINE)) <= 8 + 2 * 14
+
+
+def test_int8_with_a_float16_cache_stays_close_and_in_place(tiny, expected, backend):
+    model = random_model(replace(TINY, cache_dtype="float16"))
+    program = mt.specialize(chat.entry_points(model), backend=backend, precision="int8")
+    check_in_pieces(program.prefill, program.decode, expected, atol=0.15)
+    check_in_place(program)
+    assert program.memory_ledger("decode")["weights"] < 1.2 * sum(x.value.size for x in tiny.parameters().values())
 
 
 def test_the_cache_is_not_part_of_a_checkpoint(tiny, tmp_path):
@@ -98,7 +120,7 @@ def test_one_artifact_has_both_entry_points_and_one_copy_of_the_weights(tiny, pr
     loaded = artifact.program(artifact.variants[0])
     session = Session(loaded)
     check_in_pieces(session.prefill, session.decode, expected)
-    assert loaded.weights.size < 1.3 * sum(4 * x.value.size for x in tiny.parameters().values())
+    assert loaded.weights.size < 1.01 * sum(4 * x.value.size for x in tiny.parameters().values())
 
 
 def test_sampling_follows_the_softmax_of_the_likeliest():
@@ -134,20 +156,16 @@ def test_a_conversation_streams_whole_characters_until_the_context_is_full(tiny,
         list(talk.reply("c", CONTEXT))
 
 
-@pytest.fixture(scope="module")
-def model():
-    return chat.load(chat.PUBLISHED, context=512)
-
-
 @pytest.mark.full
-def test_greedy_decoding_gives_the_same_tokens_as_transformers(model):
+def test_greedy_decoding_gives_the_same_tokens_as_transformers():
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(chat.PUBLISHED)
     reference = AutoModelForCausalLM.from_pretrained(chat.PUBLISHED, dtype=torch.float32)
+    model = chat.load(chat.PUBLISHED)
     program = mt.specialize(chat.entry_points(model))
-    talk, turns = chat.Chat(program, chat.load_tokenizer(chat.PUBLISHED), model.context, chat.Sampler()), []
+    talk, turns = chat.Chat(program, chat.load_tokenizer(chat.PUBLISHED), model.config.context, chat.Sampler()), []
     for message in ("Tell me a long story about a lighthouse.", "Now describe its keeper at length."):
         turns.append({"role": "user", "content": message})
         prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt", return_dict=True)
@@ -156,3 +174,10 @@ def test_greedy_decoding_gives_the_same_tokens_as_transformers(model):
         assert len(tokens) == prompt["input_ids"].shape[1] + 64
         assert talk.tokens == tokens
         assert turns[-1]["content"] == tokenizer.decode(tokens[-64:])
+
+
+@pytest.mark.full
+def test_int8_raises_perplexity_by_under_two_percent():
+    plain = perplexity("float32")
+    assert plain < 20
+    assert plain != perplexity("int8") < 1.02 * plain

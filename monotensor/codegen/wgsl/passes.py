@@ -24,8 +24,9 @@ from monotensor.tensors.tensor import AnyTensor
 def _expand(t: Rewriter, node: Node) -> AnyTensor | None:
     """Of the composed operations, only these have a schedule here. A Fourier transform becomes matrix products."""
     op = node.op
-    # One query would leave a tile nearly empty, and one workgroup to read all its keys. Reductions share them out.
-    if op is Backend.attention and not same(node.shape[-2], 1):
+    # One query would leave one workgroup to read all its keys. Reductions share them out, but they read
+    # every key, so they do not suit a cache that is filled up to a length from data.
+    if op is Backend.attention and not (same(node.shape[-2], 1) and viewed(node.operands[4]).op is Backend.full):
         return expand(t, node)
     if op.definition is None or op in (*WINDOWED, COPY, Backend.dequantize) or isinstance(op, Search):
         return None

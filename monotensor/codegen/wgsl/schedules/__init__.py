@@ -6,6 +6,7 @@ from monotensor.codegen.kernels.calls import Call
 from monotensor.codegen.kernels.kinds import Attention, Depthwise, Kernel, Map, Product, Reduce, RowWise, Scatter
 from monotensor.codegen.wgsl.schedules.attention import schedule_attention
 from monotensor.codegen.wgsl.schedules.calls import schedule_call
+from monotensor.codegen.wgsl.schedules.decoding import schedule_decoding
 from monotensor.codegen.wgsl.schedules.maps import schedule_map
 from monotensor.codegen.wgsl.schedules.product import Tuner, schedule_product
 from monotensor.codegen.wgsl.schedules.reductions import schedule_depthwise, schedule_reduce
@@ -13,7 +14,7 @@ from monotensor.codegen.wgsl.schedules.scans import schedule_scan
 from monotensor.codegen.wgsl.schedules.sorting import schedule_ordering
 from monotensor.codegen.wgsl.target import GpuTarget
 from monotensor.codegen.wgsl.workgroups import Dispatches
-from monotensor.tensors.symbolic import Size
+from monotensor.tensors.symbolic import Size, same
 
 
 def schedule(kernel: Kernel, target: GpuTarget, bases: Sequence[Size], tuner: Tuner | None = None) -> Dispatches:
@@ -21,6 +22,8 @@ def schedule(kernel: Kernel, target: GpuTarget, bases: Sequence[Size], tuner: Tu
     match kernel:
         case Product():
             schedule_product(out, kernel, tuner)
+        case Attention() if same(kernel.query.extent, 1):
+            schedule_decoding(out, kernel)
         case Attention():
             schedule_attention(out, kernel)
         case Reduce():
