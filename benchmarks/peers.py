@@ -1,4 +1,4 @@
-"""Each peer at its best settings, in float32, with static shapes, as a function from NumPy arrays to one."""
+"""Each peer at its best settings, by default in float32, with static shapes, as a function from NumPy arrays to one."""
 
 import hashlib
 import logging
@@ -66,19 +66,21 @@ def onnx_runtime_session(path: Path, threads: int, sizes: Mapping[str, int] | No
     return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
-def onnx_runtime(model: nn.Module, inputs: Inputs, threads: int) -> Contender:
-    session = onnx_runtime_session(exported(model, inputs), threads)
+def onnx_runtime(model: nn.Module, inputs: Inputs, threads: int, path: Path | None = None) -> Contender:
+    session = onnx_runtime_session(path or exported(model, inputs), threads)
     outputs = [output.name for output in session.get_outputs()]
     feed = {argument.name: array for argument, array in zip(session.get_inputs(), inputs, strict=True)}
     return Contender(lambda: session.run(outputs, feed)[0], ())
 
 
-def openvino_request(path: Path, threads: int, shapes: Mapping[str, tuple[int, ...]] | None = None) -> Any:
+def openvino_request(
+    path: Path, threads: int, shapes: Mapping[str, tuple[int, ...]] | None = None, precision: str = "f32"
+) -> Any:
     """`shapes` fix those of the inputs, by name."""
     from openvino import Core
 
     settings = {
-        "INFERENCE_PRECISION_HINT": "f32",  # left alone, it picks bfloat16
+        "INFERENCE_PRECISION_HINT": precision,  # left alone, it picks bfloat16
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": threads,
         "ENABLE_CPU_PINNING": False,
@@ -89,19 +91,24 @@ def openvino_request(path: Path, threads: int, shapes: Mapping[str, tuple[int, .
     return core.compile_model(model, "CPU", settings).create_infer_request()
 
 
-def openvino(model: nn.Module, inputs: Inputs, threads: int) -> Contender:
-    request = openvino_request(exported(model, inputs, ATTENTION_OPSET), threads)
+def openvino(
+    model: nn.Module, inputs: Inputs, threads: int, path: Path | None = None, precision: str = "f32"
+) -> Contender:
+    request = openvino_request(path or exported(model, inputs, ATTENTION_OPSET), threads, precision=precision)
     return Contender(lambda: request.infer(inputs, share_inputs=True, share_outputs=True)[0], ())
 
 
-def pytorch(model: nn.Module, inputs: Inputs, threads: int) -> Contender:
+def pytorch(model: nn.Module, inputs: Inputs, threads: int, precision: str = "float32") -> Contender:
     import torch
 
     from benchmarks.torch_models import twin
 
     torch.set_num_threads(threads)
-    module = twin(model)
-    return Contender(lambda: module(*map(torch.from_numpy, inputs)).numpy(), (), torch.inference_mode)
+    module = twin(model).to(dtype := getattr(torch, precision))
+    if precision == "float32":
+        return Contender(lambda: module(*map(torch.from_numpy, inputs)).numpy(), (), torch.inference_mode)
+    given = [x.to(dtype) if x.is_floating_point() else x for x in map(torch.from_numpy, inputs)]
+    return Contender(lambda: module(*given).float().numpy(), (), torch.inference_mode)
 
 
 def _converted_for_ncnn(model: nn.Module, inputs: Inputs) -> tuple[Path, Path]:

@@ -180,7 +180,7 @@ def with_dots(target: Target, has: Callable[[str], object]) -> Target:
     """The target, using and needing those of the features that suit its registers and that a CPU `has`."""
     x86 = {64: ("avx512vnni", "avx512bf16"), 32: ("avxvnni",)}.get(target.vector_bytes, ())
     for flag in filter(has, x86 if target.is_x86 else ("dotprod",) * target.triple.startswith("aarch64")):
-        known = {} if flag in target.needs else {"needs": (*target.needs, flag)}
+        known: dict[str, Any] = {} if flag in target.needs else {"needs": (*target.needs, flag)}
         listed = ",".join(filter(None, [target.features, f"+{flag}" * (f"+{flag}" not in target.features.split(","))]))
         target = replace(target, features=listed, **known, **_DOTS[flag])
     return target

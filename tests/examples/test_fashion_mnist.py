@@ -36,3 +36,10 @@ def test_it_reaches_ninety_percent(tmp_path, monkeypatch, capsys):
     fashion_mnist.main()
     assert float(re.search(r"Specialised: (\S+)%", capsys.readouterr().out)[1]) >= 90
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+    model, (images, labels) = fashion_mnist.Network(), fashion_mnist.read_split(fashion_mnist.DEBIAN, "t10k")
+    mt.load(tmp_path / "epochs-4.safetensors", model)
+    calibrated = mt.quantize(model, "int8", fashion_mnist.read_split(fashion_mnist.DEBIAN, "train")[0][:200])
+    ways = [(model, None), (model, "int8"), (calibrated, None)]
+    exact, *narrow = [(mt.specialize(x, images, precision=p)(images).argmax(1) == labels).mean() for x, p in ways]
+    assert min(narrow) > exact - 0.005

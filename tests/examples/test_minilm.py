@@ -101,3 +101,12 @@ def test_the_gpu_agrees_with_transformers(on_the_gpu, case):
 def test_loads_from_a_folder(model):
     local = minilm.load(str(minilm.fetch(minilm.PUBLISHED, "config.json").parent))
     np.testing.assert_array_equal(eager(local, *padded(5)), eager(model, *padded(5)))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("precision", ["int8", "bfloat16"])
+def test_narrow_embeddings_point_the_same_way(model, fast, precision):
+    narrow = mt.specialize(model, *minilm.specs(model.config), precision=precision)
+    for sentences in BATCHES.values():
+        inputs = minilm.tokenize(minilm.PUBLISHED, sentences, model.config.max_position_embeddings)
+        assert (narrow(*inputs) * fast(*inputs)).sum(1).min() >= 0.99
