@@ -68,7 +68,7 @@ class Llama:
     """One text in llama.cpp. It has a float16 cache, and repacks the weights for this CPU where it can."""
 
     def __init__(self, model: chat.SmolLM, kind: str, threads: int, flash_attention: bool) -> None:
-        logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
+        logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
         llama_cpp.llama_backend_init()
         loading = llama_cpp.llama_model_default_params()
         loading.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE  # not mapped, so that it can have huge pages
@@ -86,7 +86,7 @@ class Llama:
 
     def read(self, tokens: np.ndarray) -> np.ndarray:
         """The logits of the next token, where they lie."""
-        batch = llama_cpp.llama_batch_get_one((ctypes.c_int32 * len(tokens))(*tokens), len(tokens))
-        if status := llama_cpp.llama_decode(self._context, batch):
+        held = (ctypes.c_int32 * len(tokens))(*tokens)  # a batch only points at it
+        if status := llama_cpp.llama_decode(self._context, llama_cpp.llama_batch_get_one(held, len(held))):
             raise RuntimeError(f"llama_decode failed with status {status}")
         return np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(self._context, -1), (self._words,))

@@ -1,6 +1,8 @@
 """Measures the machine's limits: the peak rate of multiply-adds, and how fast data of a given size can be read."""
 
 import ctypes
+import os
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +16,7 @@ from benchmarks.timing import wait_until_quiet
 CHAINS = 12  # independent sums: enough to hide FMA latency on two ports, few enough for sixteen registers
 BEYOND_CACHE = 2**29  # bytes
 STREAMS = (1, 3, 6)  # places that a thread reads from at once: one core may need several to keep the memory busy
+TRIES = 10
 I32, I64 = ir.IntType(32), ir.IntType(64)
 
 
@@ -94,10 +97,20 @@ class Machine:
         signature = ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
         kernel: Callable[[int, int, int], float] = signature(self._engine.get_function_address(name))
         wait_until_quiet()
-        times = []
-        with ThreadPoolExecutor(self.threads) as pool:
-            for _ in range(10):
+        together = threading.Barrier(self.threads)
+
+        def tries(number: int) -> list[tuple[float, float]]:
+            """On cores of its own: threads that have just woken may share one for longer than a try lasts."""
+            if hasattr(os, "sched_setaffinity") and len(cores := sorted(os.sched_getaffinity(0))) >= self.threads:
+                os.sched_setaffinity(0, cores[number :: self.threads])
+            spans = []
+            for _ in range(TRIES):
+                together.wait()
                 start = time.perf_counter()
-                list(pool.map(lambda buffer: kernel(buffer.ctypes.data, steps, passes), buffers))
-                times.append(time.perf_counter() - start)
-        return min(times)
+                kernel(buffers[number].ctypes.data, steps, passes)
+                spans.append((start, time.perf_counter()))
+            return spans
+
+        with ThreadPoolExecutor(self.threads) as pool:
+            spans = np.array(list(pool.map(tries, range(self.threads))))
+        return float((spans[..., 1].max(axis=0) - spans[..., 0].min(axis=0)).min())
