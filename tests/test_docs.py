@@ -40,6 +40,7 @@ def run(blocks, folder):
         "docs/vision.md",
         "docs/artifacts.md",
         "docs/onnx.md",
+        "docs/precision.md",
         "docs/deployment.md",
         "docs/gpu.md",
         "docs/backends.md",

@@ -21,6 +21,7 @@ class GpuTarget(Target):
     quick_float64: bool = False
     flushes: bool = False  # a device may or may not
     is_gpu: bool = True
+    has_float16: bool = True  # from bits, which needs no feature
     storage_buffers: int = 8
     shared_bytes: int = 16384
     has_int64: bool = False  # without it, 64-bit integers are pairs of words

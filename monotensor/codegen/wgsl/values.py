@@ -12,7 +12,7 @@ from monotensor.codegen.loops.ir import Compute, Constant, Register
 from monotensor.codegen.wgsl import pairs
 from monotensor.codegen.wgsl.target import GpuTarget
 from monotensor.runtime.errors import BackendError
-from monotensor.tensors.dtypes import DType, bool_, float64, is_half, uint32, unsigned_like
+from monotensor.tensors.dtypes import DType, bool_, float16, float64, is_half, uint32, unsigned_like
 
 _INFIX = {
     **{"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "quotient": "/", "modulo": "%"},
@@ -167,6 +167,9 @@ class Speller:
 
     def _converted(self, x: str, source: DType, result: Register) -> str:
         made = self.type(result.dtype, result.lanes)
+        if source == float16:
+            lanes = [x] if result.lanes == 1 else [f"{x}.{name}" for name in "xyzw"[: result.lanes]]
+            return f"{made}({', '.join(f'unpack2x16float({lane}).x' for lane in lanes)})"
         if self.is_pair(source):
             if result.dtype.kind == "f":
                 return pairs.call("to_float", source.kind == "i", x)

@@ -326,11 +326,11 @@ def attentions() -> Iterator[Case]:
     yield case("free widths", at("q k w", (5, 9, 12), (1, 3, 1)), ("q", "w"), ("k", "w"))
     yield case("shared keys", sizes, k=("b", 1, "k", 16), v=("k", 8))
     yield case("shared queries", sizes, q=("q", 16))
-    for heads, width, dtype in [(3, 64, "float32"), (8, 20, "float32"), (2, 6, "float64"), (5, 71, "float32")]:
+    for count, width, dtype in [(3, 64, "float32"), (8, 20, "float32"), (2, 6, "float64"), (5, 71, "float32")]:
         extra = {"kv_length": Operand(("b", 1), "int32", between(0, 21) if width == 20 else between(100, 129))}
-        extra |= {"mask": Operand((heads, 1, "k"), "bool")} if heads > 3 else {}
-        shapes = ("b", heads, 1, width), ("b", 1, "k", width), None
-        yield case(f"{heads} heads of one query share keys", long[:3], *shapes, dtype, extra)
+        extra |= {"mask": Operand((count, 1, "k"), "bool")} if count > 3 else {}
+        shapes = ("b", count, 1, width), ("b", 1, "k", width), None
+        yield case(f"{count} heads of one query share keys", long[:3], *shapes, dtype, extra)
     yield case("two queries", long[:3], q=("b", 2, 2, 16), extra={"mask": Operand((2, "k"), values=holes)})
     yield case("one query", sizes, q=("b", 2, 1, 16), extra={"mask": Operand(("k",), "bool")}, causal=True)
 
