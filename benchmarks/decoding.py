@@ -155,21 +155,27 @@ def compare(options: argparse.Namespace, threads: int) -> None:
     models = {f"{name} #{number}": make() for name, ways in rows.items() for number, make in enumerate(ways)}
     tokens, machine = prose()[: options.prompt + CHECKED], Machine(threads)
     _check(models, tokens)
-    bandwidth = machine.bandwidth()
-    decoding = interleaved({name: _decoding(model, tokens) for name, model in models.items()}, options.rounds)
-    bandwidth = max(bandwidth, machine.bandwidth())
+    # On a shared host the bandwidth changes from one second to the next, so each round has its own.
+    steps = {name: _decoding(model, tokens) for name, model in models.items()}
+    bandwidths, rounds = zip(
+        *[(machine.bandwidth(tries=3), interleaved(steps, 1)) for _ in range(options.rounds)], strict=True
+    )
+    seconds = {name: np.array([each[name].median for each in rounds]) for name in models}
     prefill = interleaved({name: _prefill(model, tokens) for name, model in models.items()}, -(-options.rounds // 5))
 
-    print(f"\n{threads} thread{'s' * (threads > 1)} of {machine.cpu}, which read memory at {bandwidth / 1e9:.1f} GB/s.")
+    low, middle, high = np.quantile(bandwidths, [0, 0.5, 1]) / 1e9
+    print(f"\n{machine.cpu}, threads: {threads}. Memory is read at {middle:.1f} GB/s ({low:.1f} to {high:.1f}).")
     tables.heading(
         f"Tokens a second, with a prompt of {options.prompt}", "Weights, MB", "Prefill", "Decoding", "Of the limit"
     )
     for name, ways in rows.items():
         keys = [f"{name} #{number}" for number in range(len(ways))]
-        reading, writing = (min((times[x] for x in keys), key=lambda t: t.median) for times in (prefill, decoding))
+        reading, writing = min(prefill[x].median for x in keys), min((seconds[x] for x in keys), key=np.median)
         size = models[keys[0]].weight_bytes
-        share = size / bandwidth / writing.median
-        tables.row(name, tables.number(size / 1e6), tables.number(1 / reading.median), _rate(writing), f"{share:.0%}")
+        share = np.median(size / writing / bandwidths)
+        tables.row(
+            name, tables.number(size / 1e6), tables.number(1 / reading), _rate(Timing.of(writing)), f"{share:.0%}"
+        )
 
 
 def print_perplexities(precisions: list[str]) -> None:

@@ -80,31 +80,31 @@ class Machine:
         seconds = self._best("multiply", [self._buffer(1) for _ in range(threads)], 1, steps)
         self.peak = 2 * self._lanes * CHAINS * steps * threads / seconds  # FLOP/s
 
-    def bandwidth(self, size: int = BEYOND_CACHE) -> float:
+    def bandwidth(self, size: int = BEYOND_CACHE, tries: int = TRIES) -> float:
         """Bytes a second, when the threads between them read `size` bytes over and over, from wherever those fit."""
         step_bytes = 4 * self._lanes * CHAINS * self.threads
         steps = max(size // step_bytes, 1)
         passes = max(BEYOND_CACHE // (steps * step_bytes), 1)
         buffers = [self._buffer(steps) for _ in range(self.threads)]
-        seconds = min(self._best(f"read{streams}", buffers, steps, passes) for streams in STREAMS)
+        seconds = min(self._best(f"read{streams}", buffers, steps, passes, tries) for streams in STREAMS)
         return steps * step_bytes * passes / seconds
 
     def _buffer(self, steps: int) -> np.ndarray:
         array = np.full(steps * CHAINS * self._lanes + 16, 0.5, np.float32)
         return array[-array.ctypes.data % 64 // 4 :]
 
-    def _best(self, name: str, buffers: list[np.ndarray], steps: int, passes: int) -> float:
+    def _best(self, name: str, buffers: list[np.ndarray], steps: int, passes: int, tries: int = TRIES) -> float:
         signature = ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
         kernel: Callable[[int, int, int], float] = signature(self._engine.get_function_address(name))
         wait_until_quiet()
         together = threading.Barrier(self.threads)
 
-        def tries(number: int) -> list[tuple[float, float]]:
+        def run(number: int) -> list[tuple[float, float]]:
             """On cores of its own: threads that have just woken may share one for longer than a try lasts."""
             if hasattr(os, "sched_setaffinity") and len(cores := sorted(os.sched_getaffinity(0))) >= self.threads:
                 os.sched_setaffinity(0, cores[number :: self.threads])
             spans = []
-            for _ in range(TRIES):
+            for _ in range(tries):
                 together.wait()
                 start = time.perf_counter()
                 kernel(buffers[number].ctypes.data, steps, passes)
@@ -112,5 +112,5 @@ class Machine:
             return spans
 
         with ThreadPoolExecutor(self.threads) as pool:
-            spans = np.array(list(pool.map(tries, range(self.threads))))
+            spans = np.array(list(pool.map(run, range(self.threads))))
         return float((spans[..., 1].max(axis=0) - spans[..., 0].min(axis=0)).min())

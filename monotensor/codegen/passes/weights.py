@@ -19,7 +19,7 @@ from monotensor.tensors.tensor import AnyTensor
 
 Array: TypeAlias = NDArray[Any]
 
-_STREAMS = 2  # far apart, which one core reads from memory 40% faster than it does one
+_STREAMS = (3, 2)  # far apart, which one core reads from memory faster than it does one; the first that fits the depth
 _WORTH_STREAMS = 256 << 10  # bytes
 _LEAST_GROUP = 8  # steps of depth: a scale for fewer would take as much room as it saves
 
@@ -68,7 +68,8 @@ def _in_words(values: Array, element: str, streamed: bool) -> Array:
     if element == "int4":
         whole = whole[..., ::2] & 15 | whole[..., 1::2] << 4
     words = np.ascontiguousarray(whole).view(np.int32).swapaxes(-1, -2)
-    streams = _STREAMS if streamed and words.nbytes >= _WORTH_STREAMS and depth % (_STREAMS * count) == 0 else 1
+    wanted = _STREAMS if streamed and words.nbytes >= _WORTH_STREAMS else ()
+    streams = next((n for n in wanted if depth % (n * count) == 0), 1)
     return words.reshape(*batch, -1, streams, columns).swapaxes(-2, -3)
 
 

@@ -24,11 +24,12 @@ _PATIENCE = 500  # pauses, about 10 µs, after which a waiting thread offers its
 _SPINS = 20 * _PATIENCE  # pauses before a worker sleeps: longer than most gaps between jobs
 _LINE = 16  # words between values that different threads write: two cache lines, since neighbours are fetched too
 
-_KERNEL, _ARGUMENTS, _TASKS, _SHARES, _PER_SHARE = range(5)
-_LOCK, _PROCESS, _STARTED = range(_LINE, _LINE + 3)
-_DONE, _STATUS = range(2 * _LINE, 2 * _LINE + 2)
-_MUTEX, _WAKE_UP = 3 * _LINE, 4 * _LINE
-_REMAINING, _ASLEEP = range(5 * _LINE, 5 * _LINE + 2)  # of share 0; the others follow, a line apart
+_LOCK, _PROCESS, _STARTED = range(3)
+_DONE, _STATUS = range(_LINE, _LINE + 2)  # chunks that workers have finished, in all jobs so far
+_MUTEX, _WAKE_UP = 2 * _LINE, 3 * _LINE
+# Of share 0; the others follow, a line apart. Each has the job beside its count, so that one fetch brings both.
+_REMAINING, _KERNEL, _ARGUMENTS, _TASKS, _SHARES, _PER_SHARE = range(4 * _LINE, 4 * _LINE + 6)
+_ASLEEP = 4 * _LINE + _LINE // 2  # which seldom changes, so the caller keeps it in its cache
 
 
 class _Memory:
@@ -44,8 +45,8 @@ class _Memory:
     def get(self, field: int, share: Operand | None = None) -> Operand:
         return self.f.let(self.word, f"load atomic {self.word}, {self.at(field, share)} seq_cst, {self.align}")
 
-    def pointer(self, field: int) -> Operand:
-        return self.f.cast("inttoptr", self.get(field), "ptr")
+    def pointer(self, field: int, share: Operand) -> Operand:
+        return self.f.cast("inttoptr", self.get(field, share), "ptr")
 
     def set(self, field: int, value: Operand | int, share: Operand | None = None, order: str = "release") -> None:
         word = self.f.number(value) if isinstance(value, int) else self.f.cast("ptrtoint", value, self.word)
@@ -70,8 +71,8 @@ def _pause(f: Function) -> None:
 
 
 def render_pool(module: Module, prefix: str = "") -> None:
-    base = module.data("pool", f"internal global [{(5 + MOST_THREADS) * _LINE} x {module.word}] zeroinitializer")
-    _drain(_Memory(module.function("pool.drain", "void", [module.word]), base))
+    base = module.data("pool", f"internal global [{(4 + MOST_THREADS) * _LINE} x {module.word}] zeroinitializer")
+    _drain(_Memory(module.function("pool.drain", module.word, [module.word]), base))
     _worker(_Memory(module.function("pool.worker", "ptr", ["ptr"]), base))
     _claim(_Memory(module.function("pool.claim", module.word, []), base))
     parameters = ["ptr", "ptr", "ptr", module.word, module.word]
@@ -86,27 +87,34 @@ def release_pool(f: Function, ticket: Operand) -> None:
 
 
 def _drain(pool: _Memory) -> None:
-    """Take chunks, starting with this thread's own share, until there are none."""
+    """Take chunks, starting with this thread's own share, until there are none. The caller is given its count."""
     f, (me,) = pool.f, pool.f.arguments
-    shares = pool.get(_SHARES)
+    shares, finished = pool.get(_SHARES, me), f.array([f.number(0)])
+    for line in (0, 64):  # while the first chunk is being taken
+        arguments = f.at(pool.pointer(_ARGUMENTS, me), line, "i8")
+        f.call("void", "llvm.prefetch.p0", arguments, *[f.number(flag, "i32") for flag in (0, 3, 1)])
     with f.loop(f.number(0), shares) as turn:
-        share, finished = (me + turn) % shares, f.array([f.number(0)])
+        share = (me + turn) % shares
         with f.forever() as empty:
             left = pool.get(_REMAINING, share)
             f.leave_unless(left > 0, empty)
             with f.when(pool.swap(_REMAINING, left, left - 1, share)):
-                per_share, tasks = pool.get(_PER_SHARE), pool.get(_TASKS)
-                chunk, chunks = (share + 1) * per_share - left, pool.get(_SHARES) * per_share
-                # tasks * n // chunks, without a product that would overflow 32 bits
-                first, stop = (tasks // chunks * n + tasks % chunks * n // chunks for n in (chunk, chunk + 1))
-                status = f.call("i32", pool.pointer(_KERNEL), pool.pointer(_ARGUMENTS), first, stop)
+                per_share, tasks = pool.get(_PER_SHARE, share), pool.get(_TASKS, share)
+                chunk, chunks = (share + 1) * per_share - left, pool.get(_SHARES, share) * per_share
+                # tasks * n / chunks, without a product that would overflow 32 bits. It is rounded up, so that an odd
+                # task goes to the caller, which starts first.
+                first, stop = (
+                    tasks // chunks * n + (tasks % chunks * n + chunks - 1) // chunks for n in (chunk, chunk + 1)
+                )
+                status = f.call("i32", pool.pointer(_KERNEL, share), pool.pointer(_ARGUMENTS, share), first, stop)
                 with f.when(status.differs(0)):
                     pool.update("or", _STATUS, f.cast("zext", status, pool.word))
                 f.store(f.load(pool.word, finished) + 1, finished)
         count = f.load(pool.word, finished)
-        with f.when(count > 0):
+        with f.when(me.differs(0) & (count > 0)):
             pool.update("add", _DONE, count)
-    f.ret()
+            f.store(f.number(0), finished)
+    f.ret(f.load(pool.word, finished))
 
 
 def _worker(pool: _Memory) -> None:
@@ -116,7 +124,7 @@ def _worker(pool: _Memory) -> None:
         again = f.label()
         with f.loop(f.number(0), f.number(_SPINS)) as spin:
             with f.when(pool.get(_REMAINING, me) > 0):
-                f.call("void", "pool.drain", me)
+                f.call(pool.word, "pool.drain", me)
                 f.jump(again)
             # A worker that was woken on the caller's core stays runnable this way, until the scheduler moves it.
             with f.when((spin % _PATIENCE).equals(_PATIENCE - 1)):
@@ -166,10 +174,12 @@ def _run(pool: _Memory) -> None:
 
     per_share = f.least((tasks + threads - 1) // threads, f.number(_CHUNKS))
     job = {_KERNEL: kernel, _ARGUMENTS: arguments, _TASKS: tasks, _SHARES: threads, _PER_SHARE: per_share}
-    for field, value in (job | {_DONE: f.number(0), _STATUS: f.number(0)}).items():
-        pool.set(field, value)
+    before = pool.get(_DONE)
+    with f.when(pool.get(_STATUS).differs(0)):
+        pool.set(_STATUS, 0)
     with f.loop(f.number(0), threads) as share:
-        pool.set(_REMAINING, per_share, share)
+        for field, value in (job | {_REMAINING: per_share}).items():
+            pool.set(field, value, share)
     f.do("fence seq_cst")
     sleepers = f.array([f.number(0)])
     with f.loop(f.number(1), threads) as share:
@@ -181,10 +191,10 @@ def _run(pool: _Memory) -> None:
         pool.ask("wake_all", _WAKE_UP)
         pool.ask("unlock", _MUTEX)
 
-    f.call("void", "pool.drain", f.number(0))
+    goal = before + threads * per_share - f.call(pool.word, "pool.drain", f.number(0))
     with f.forever():
         with f.loop(f.number(0), f.number(_PATIENCE)):
-            with f.when(pool.get(_DONE).equals(threads * per_share)):
+            with f.when(pool.get(_DONE).equals(goal)):
                 f.ret(f.cast("trunc", pool.get(_STATUS), "i32"))
             _pause(f)
         ask(f, "yield")
