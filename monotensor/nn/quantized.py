@@ -1,8 +1,11 @@
 """`quantize`: a copy of a module whose weights are held in fewer bits."""
 
+import inspect
+import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import replace
+from numbers import Integral
 from typing import Any, TypeVar, final
 
 from monotensor.nn.attention import MultiheadAttention
@@ -10,7 +13,8 @@ from monotensor.nn.convolution import Filters
 from monotensor.nn.layers import Embedding, Linear
 from monotensor.nn.recurrent import Recurrence
 from monotensor.runtime.errors import DTypeError, OptionError, TraceError
-from monotensor.tensors.dispatch import TRANSFORM
+from monotensor.tensors.backend import Backend
+from monotensor.tensors.dispatch import TRANSFORM, setting
 from monotensor.tensors.dtypes import DType, Float, float32, kind_of
 from monotensor.tensors.functions.operands import as_tensor
 from monotensor.tensors.functions.padding import pad_axis
@@ -38,6 +42,7 @@ class QuantizedWeight(Module):
     """Stands where a `Param` stood. Its `value` is the floats that it stands for, so model code need not change."""
 
     limits: State | None = None  # of the inputs that it meets, if they were calibrated
+    _seen: list[AnyTensor] | None = None  # the limits of each input, during a calibration
 
     def __init__(self, weight: State, outputs: int, precision: Precision) -> None:
         """`outputs` is the axis of the weight along which they lie: 0, or 1 for a matrix."""
@@ -46,8 +51,7 @@ class QuantizedWeight(Module):
         self.precision, self._outputs = precision.name, outputs
         self._form, self._shape = precision, tuple(map(int, turned.shape))
         self._dtype: DType = turned.dtype
-        self._depth, self._seen = int(values.shape[1]), list[AnyTensor]()
-        self._watching = False
+        self._depth = int(values.shape[1])
         if precision.element == "int4":
             values = pad_axis(values, 1, 0, self._depth % 2)
             values = values[:, ::2] & 15 | values[:, 1::2] << 4
@@ -62,14 +66,26 @@ class QuantizedWeight(Module):
         weight = from_rows(restored(values, self.scales and self.scales.value, self._form.group), self._shape)
         return (weight.T if self._outputs else weight).astype(self._dtype)
 
+    @value.setter
+    def value(self, value: Any) -> None:
+        raise DTypeError("a quantised weight cannot be set; change the float module, and quantize that again")
+
+    @property
+    def stored(self) -> AnyTensor:
+        """For code that asks a `Param` for its shape, dtype or backend."""
+        with setting(TRANSFORM, None):
+            return self.value
+
     def meets(self, x: AnyTensor) -> AnyTensor:
         """An input as this weight takes it."""
         x = as_tensor(x, self.values.stored.backend)
-        if self._watching:
+        if self._seen is not None:
             self._seen += [stack([x.min(), x.max()]).astype(float32)] if x.size else []
-        if self._watching or kind_of(x.dtype) is not Float or x.ndim < len(self._shape) - 1:
             return x
-        return rounded(x, self._form, len(self._shape) - 1, self.limits and self.limits.value).astype(x.dtype)
+        axes = len(self._shape) - 1
+        if kind_of(x.dtype) is not Float or x.ndim < axes:
+            return x
+        return rounded(x, self._form, axes, self.limits and self.limits.value).astype(x.dtype)
 
 
 def _weights(layer: object) -> Iterator[tuple[State, int, bool]]:
@@ -99,6 +115,8 @@ def quantize(
         )
     if TRANSFORM.get() is not None:
         raise TraceError("quantize was called inside a function that is being transformed; call it before")
+    if calibration is not None and (isinstance(calibration, str) or not isinstance(calibration, Iterable)):
+        raise DTypeError(f"calibration is a batch of inputs or an iterable of them, not {reprlib.repr(calibration)}")
     form = _checked(precision, calibration is not None, group_size)
     found = [each for _, layer in members(module) for each in _weights(layer)]
     replaced: dict[int, Any] = {}
@@ -107,15 +125,23 @@ def quantize(
         if id(weight) not in replaced and kind_of(weight.value.dtype) is Float and fits(weight.value, own):
             replaced[id(weight)] = QuantizedWeight(weight, outputs, own)
     if not replaced:
-        raise OptionError(
-            f"{type(module).__name__} has no linear, convolution, attention, recurrent or embedding layer with float "
-            "weights; to narrow the weights of any product, pass precision= to specialize"
-        )
+        raise OptionError(f"{type(module).__name__} {_why_nothing(module, bool(found), form)}")
     weights = list(replaced.values())
     copy = deepcopy(module, replaced)
     if calibration is not None:
         _calibrate(copy, weights, calibration)
     return copy
+
+
+def _why_nothing(module: Module, has_weights: bool, form: Precision) -> str:
+    if any(isinstance(member, QuantizedWeight) for _, member in members(module)):
+        return "is quantised already; quantize the float module instead"
+    if has_weights:
+        return f"has no weight that {form.name} can hold: each is empty, not finite, or out of its range"
+    return (
+        "has no linear, attention, recurrent or embedding layer, and no convolution that is not depthwise or "
+        "transposed; to narrow the weights of any product, pass precision= to specialize"
+    )
 
 
 def _checked(name: str, calibrated: bool, group_size: int | None) -> Precision:
@@ -125,11 +151,11 @@ def _checked(name: str, calibrated: bool, group_size: int | None) -> Precision:
         raise OptionError(f"calibration is for 'int8'; {form.name} puts no inputs on a grid")
     if group_size is None:
         return form
-    if form.group is None or type(group_size) is not int or group_size < 8 or group_size % 8:
+    if form.group is None or not isinstance(group_size, Integral) or group_size < 8 or group_size % 8:
         raise OptionError(
             f"group_size is a multiple of 8, for 'int8-weights' or 'int4'; got {group_size!r} for {form.name}"
         )
-    return replace(form, group=group_size)
+    return replace(form, group=int(group_size))
 
 
 def _calibrate(module: Module, weights: list[QuantizedWeight], batches: Any) -> None:
@@ -138,23 +164,37 @@ def _calibrate(module: Module, weights: list[QuantizedWeight], batches: Any) -> 
     before = {state: state.stored for state in module.states().values()}
     module.eval()
     for weight in weights:
-        weight._watching = True
+        weight._seen = []
     for batch in [batches] if hasattr(batches, "shape") or isinstance(batches, Mapping) else batches:
-        inputs = [as_tensor(x, weights[0].values.stored.backend) for x in _leaves(batch)]
-        module(**dict(zip(batch, inputs, strict=True))) if isinstance(batch, Mapping) else module(*inputs)
+        _run_batch(module, batch, weights[0].values.stored.backend)
     for state, value in before.items():
         state.stored = value
     for layer, mode in modes.items():
         layer.training = mode
     if not any(weight._seen for weight in weights):
-        raise OptionError("no batch of the calibration reached a layer that rounds its input; is it empty, or used up?")
+        raise OptionError(
+            "no batch of the calibration reached a linear, convolution or attention layer; is it empty, or used up?"
+        )
     for path, weight in members(module):
-        if isinstance(weight, QuantizedWeight) and weight._watching:
-            seen, weight._seen, weight._watching = weight._seen, [], False
+        if isinstance(weight, QuantizedWeight) and (seen := weight._seen) is not None:
+            weight._seen = None
             if seen and not stack(seen).isfinite().all():
                 raise OptionError(f"the calibration gave {path} an input that is not finite; leave that batch out")
             weight.limits = State(stack([stack(seen).min(), stack(seen).max()])) if seen else None
 
 
-def _leaves(batch: Any) -> Iterable[Any]:
-    return batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, tuple | list) else [batch]
+def _run_batch(module: Module, batch: Any, backend: Backend) -> None:
+    """Arrays become tensors. Anything else, such as None for a mask, is passed as it is."""
+
+    def given(x: Any) -> Any:
+        return as_tensor(x, backend) if hasattr(x, "shape") else x
+
+    inputs = () if isinstance(batch, Mapping) else batch if isinstance(batch, tuple | list) else (batch,)
+    named = batch if isinstance(batch, Mapping) else {}
+    try:
+        inspect.signature(getattr(module, "forward", module)).bind(*inputs, **named)
+    except TypeError as error:
+        raise OptionError(
+            f"a batch of the calibration does not fit {type(module).__name__}: {error}. Give its inputs, with no labels"
+        ) from None
+    module(*map(given, inputs), **{name: given(x) for name, x in named.items()})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import reprlib
 from dataclasses import dataclass
 
 from monotensor.runtime.errors import OptionError
@@ -15,6 +16,7 @@ from monotensor.tensors.symbolic import ceil_div
 from monotensor.tensors.tensor import AnyTensor
 
 _LEAST_STEP = 1e-30  # of a grid: one over it is finite, and no program flushes it to zero
+_LEAST_FLOAT16, _GREATEST_FLOAT16 = 2.0**-24, 65504
 
 
 @dataclass(frozen=True)
@@ -50,9 +52,10 @@ PRECISIONS = {
 
 def precision_named(name: object) -> Precision | None:
     """None for float32, which is no change."""
-    text = getattr(name, "name", name)  # a dtype will do
-    if text is not None and text not in ("float32", *PRECISIONS):
-        raise OptionError(f"there is no precision called {name!r}; choose from float32, {', '.join(PRECISIONS)}")
+    text = name.__name__ if isinstance(name, type) else getattr(name, "name", name)  # a dtype will do
+    if text is not None and not (isinstance(text, str) and text in ("float32", *PRECISIONS)):
+        choices = ", ".join(PRECISIONS)
+        raise OptionError(f"there is no precision called {reprlib.repr(name)}; choose from float32, {choices}")
     return PRECISIONS.get(str(text))
 
 
@@ -71,8 +74,10 @@ def from_rows(rows: AnyTensor, shape: tuple[int, ...]) -> AnyTensor:
 
 
 def fits(rows: AnyTensor, precision: Precision) -> bool:
-    """Whether every value is finite, and stays so. A weight of which that is not true is left as it is."""
-    return bool(rows.size) and bool(rows.abs().max() <= (65504 if precision.element == "float16" else 3e38))
+    """Whether every value stays finite, and the largest keeps 7 bits. Any other weight is left as it is."""
+    step, most = (_LEAST_FLOAT16, _GREATEST_FLOAT16) if precision.element == "float16" else (_LEAST_STEP, 3e38)
+    largest = float(rows.abs().max()) if rows.size else None
+    return largest is not None and (largest == 0 or 128 * step <= largest <= most)
 
 
 def narrowed(rows: AnyTensor, precision: Precision) -> tuple[AnyTensor, AnyTensor | None]:

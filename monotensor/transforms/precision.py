@@ -1,5 +1,6 @@
 """Lowers the precision of a traced source, and measures what that costs."""
 
+import warnings
 from dataclasses import replace
 from functools import partial
 
@@ -27,8 +28,18 @@ def in_precision(source: Source, precision: Precision | None) -> Source:
     with use_backend(_HOST):
         lower = replace(source, graph=reduce_precision(source.graph, _HOST, precision))
         error = _error(source, lower)
-    arrays = {id(x.data): x.data for graph in with_bodies(source.graph) for x in graph.nodes if x.data is not None}
-    return replace(lower, reduced=Reduced(precision.name, sum(array.nbytes for array in arrays.values()), error))
+    before = _arrays(source.graph)
+    if not any(array.itemsize < 4 for at, array in _arrays(lower.graph).items() if at not in before):
+        warnings.warn(
+            f"precision {precision.name!r} found no weight to narrow. It takes frozen float32 matrices, filters and "
+            "tables: not float64, nor weights that are inputs, are trained, or are as narrow already",
+            stacklevel=3,
+        )
+    return replace(lower, reduced=Reduced(precision.name, sum(array.nbytes for array in before.values()), error))
+
+
+def _arrays(graph: Graph) -> dict[int, Array]:
+    return {id(x.data): x.data for each in with_bodies(graph) for x in each.nodes if x.data is not None}
 
 
 def _error(source: Source, lower: Source) -> float | None:

@@ -3,8 +3,13 @@
 With bytes on both sides, the sums are exact integers, and the zeros and the scales move into the epilogue:
 
     (a - za) sa @ (w - zw) sw  =  (a @ w - za colsum(w) - rowsum(a - za) zw) sa sw
+
+With floats on the left, a weight's zeros cost a small product with the sums of each group of the depth:
+
+    a @ (w - zw) sw  =  a @ w sw - groupsum(a) @ zw sw
 """
 
+from dataclasses import replace
 from functools import reduce
 
 import numpy as np
@@ -16,9 +21,9 @@ from monotensor.codegen.kernels.views import (
     axes_over,
     axis,
     coordinates,
+    has_stride,
     is_constant,
     offset_behind,
-    stride,
     viewed,
 )
 from monotensor.codegen.passes.folding import folding
@@ -77,6 +82,8 @@ class _Narrowing:
         element: str | None = weight.values.dtype.name if words else weight.element()
         element = element if words or self._on_gpu or element == "int4" else None
         known = self._stored.setdefault(identity_of(*parts), {})
+        if known and not words:  # floats can meet any layout, and one copy is worth more than the best of them
+            return next(iter(known.values()))
         if element not in known:
             known[element] = Stored.of(t, weight, element, layout, not self._on_gpu, words and layout == "panels")
         return known[element]
@@ -95,22 +102,19 @@ class _Narrowing:
         layout, given = "rows" if self._on_gpu else "panels", quantized(t, left)
         if given is not None and _are_bytes(given, weight, node.dtype):
             return self._of_bytes(t, given, weight, self._laid_out(t, parts, weight, layout, True), node.dtype)
-        if weight.zero is not None or node.dtype != float32:
+        if node.dtype != float32:
             return None
-        paired = given is not None and given.values.dtype == weight.values.dtype and given.values.dtype.kind == "V"
-        stored = self._laid_out(t, parts, weight, layout, paired)
-        a = widened(t, self._in_runs(t, given.values, stored), float32) if given is not None and paired else a
-        values, scales = self._as_deep_as(t, a, stored, float32), stored.factors(t, float32)
-        if scales is None:
-            return t.matmul(a, values)
-        return t.apply(Backend.matmul, a, values, scales) if weight.is_grouped else t.matmul(a, values) * scales
+        if given is not None and given.values.dtype.name == weight.values.dtype.name == "bfloat16":
+            stored = self._laid_out(t, parts, weight, layout, True)
+            return _of_floats(t, widened(t, self._in_runs(t, given.values, stored), float32), stored)
+        return _of_floats(t, a, self._laid_out(t, parts, weight, layout, False))
 
     def _of_bytes(self, t: Rewriter, given: Quantized, weight: Weight, stored: Stored, dtype: DType) -> AnyTensor:
         values, scale, zero = given.values, narrowest(given.scale), narrowest(given.zero).astype(int32)
         if values.dtype == int8:
             values, zero = _unsigned(t, values.native), zero + 128
         a = widened(t, self._in_runs(t, values, stored), int32)
-        sums = t.matmul(a, self._as_deep_as(t, a, stored, int32))
+        sums = t.matmul(a, _as_deep_as(t, a, stored, int32))
         if not is_constant(zero.native) or t.values(zero.native).any():
             sums -= zero * t.from_numpy(weight.values.sum(-2, np.int32, keepdims=True))
         if weight.zero is not None:
@@ -126,11 +130,7 @@ class _Narrowing:
             return x if self._on_gpu else pad_axis(x, x.ndim - 1, 0, -depth % count)
         rows, word, step = axes_over(x.shape[:-1]), axis("word", depth // count), axis("step", count)
         offset = offset_behind(x.native, (*coordinates(rows), word.coordinate * count + step))
-        return x if offset is not None and same(stride(offset, step) or 0, 1) else t.apply(COPY, x)
-
-    def _as_deep_as(self, t: Rewriter, left: AnyTensor, stored: Stored, dtype: DType) -> AnyTensor:
-        """The last word of each column is filled up with zeros."""
-        return Stored(stored.cells, stored.element, int(left.shape[-1]), stored.scales, stored.group).values(t, dtype)
+        return x if offset is not None and has_stride(offset, step, 1) else t.apply(COPY, x)
 
     def lookup(self, t: Rewriter, node: Node) -> AnyTensor | None:
         if node.op is not Backend.gather or len(node.operands) != 2 or node.operands[0].ndim != 2:
@@ -142,17 +142,37 @@ class _Narrowing:
             return t.gather(shared.view(t).mT, index)
         wide = table.astype(float32) if is_half(table.dtype) else table
         parts = quantized(t, wide.mT.native) if is_weight(wide.native) and wide.dtype == float32 else None
-        if parts is None or (weight := self._weight(t, parts)) is None or weight.zero is not None:
+        if parts is None or (weight := self._weight(t, parts)) is None:
             return None
-        known = list(self._stored.get(identity_of(*parts), {}).values())
-        if is_half(table.dtype) and not known and not self._on_gpu:
+        if is_half(table.dtype) and identity_of(*parts) not in self._stored and not self._on_gpu:
             return None
-        stored = known[0] if known else self._laid_out(t, parts, weight, "columns", False)
+        stored = self._laid_out(t, parts, weight, "columns", False)
         rows, scales = t.gather(stored.values(t, float32).mT, index), stored.factors(t, float32)
         if scales is not None:
             varies = not same(scales.shape[-1], 1)
             rows *= t.gather(scales.mT, index) if varies else scales.reshape(())
+        if stored.offsets is not None:
+            rows -= t.gather(stored.spread(t, stored.offsets, float32).mT, index)
         return rows.astype(node.dtype)
+
+
+def _as_deep_as(t: Rewriter, left: AnyTensor, stored: Stored, dtype: DType) -> AnyTensor:
+    """The last word of each column is filled up with zeros."""
+    return replace(stored, depth=int(left.shape[-1])).values(t, dtype)
+
+
+def _of_floats(t: Rewriter, a: AnyTensor, stored: Stored) -> AnyTensor:
+    values, scales = _as_deep_as(t, a, stored, float32), stored.factors(t, float32)
+    grouped = stored.group < stored.depth
+    if scales is None:
+        y = t.matmul(a, values)
+    else:
+        y = t.apply(Backend.matmul, a, values, scales) if grouped else t.matmul(a, values) * scales
+    if stored.offsets is None:
+        return y
+    offsets, whole = stored.offsets.view(t), pad_axis(a, a.ndim - 1, 0, -stored.depth % stored.group)
+    sums = whole.reshape(*a.shape[:-1], offsets.shape[-2], stored.group).sum(-1)
+    return y - (t.matmul(sums, offsets) if grouped else sums * offsets)
 
 
 def _is_one(node: Node) -> bool:

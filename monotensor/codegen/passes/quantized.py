@@ -8,7 +8,7 @@ from monotensor.tensors.backend import Backend
 from monotensor.tensors.dtypes import DType, is_half
 from monotensor.tensors.graph import Node
 from monotensor.tensors.ops import View
-from monotensor.tensors.symbolic import same
+from monotensor.tensors.symbolic import Size, product, same
 from monotensor.tensors.tensor import AnyTensor
 
 
@@ -42,7 +42,10 @@ def stored_type(node: Node) -> DType | None:
 
 def narrowest(x: AnyTensor) -> AnyTensor:
     """With a size of 1 along each axis on which it is only repeated."""
-    return x[tuple(slice(1 if same(stride_of(x.native, axis), 0) else None) for axis in range(x.ndim))]
+    shape = tuple(1 if same(stride_of(x.native, axis), 0) else size for axis, size in enumerate(x.shape))
+    # Indexing would leave min(1, size) of a symbolic size.
+    cut: AnyTensor = x.backend.strided_slice(x, starts=(0,) * x.ndim, steps=(1,) * x.ndim, shape=shape)
+    return x if same(shape, x.shape) else cut
 
 
 def quantized(t: Rewriter, node: Node) -> Quantized | None:
@@ -59,8 +62,23 @@ def quantized(t: Rewriter, node: Node) -> Quantized | None:
     inner = quantized(t, node.operands[0]) if _only_moves(node) else None
     if inner is None or node.op is Backend.pad:
         return inner and _padded(t, node, inner)
-    others = [t.apply(node.op, x, **node.attributes) if x.ndim else x for x in inner[1:]]
-    return Quantized(t.apply(node.op, inner.values, **node.attributes), *others)
+    return Quantized(t.apply(node.op, inner.values, **node.attributes), *[_moved(t, node, x) for x in inner[1:]])
+
+
+def _moved(t: Rewriter, view: Node, x: AnyTensor) -> AnyTensor:
+    """A scale or a zero under a view. Its repeats are kept plain, since a reshape of symbolic sizes would hide them."""
+    if not x.ndim:
+        return x
+    if view.op is Backend.reshape:
+        small, shape = narrowest(x), list[Size]([1] * view.ndim)
+        old, new = ([at for at, size in enumerate(sizes) if not same(size, 1)] for sizes in (x.shape, view.shape))
+        for before, after in zip(old, new, strict=False):
+            if not same(x.shape[before], view.shape[after]):
+                break
+            shape[after] = small.shape[before]
+        if same(product(shape), small.size):
+            return small.reshape(shape).broadcast_to(view.shape)
+    return t.apply(view.op, x, **view.attributes)
 
 
 def _padded(t: Rewriter, pad: Node, inner: Quantized) -> Quantized | None:
@@ -80,11 +98,31 @@ def keep_weights_narrow(t: Rewriter, node: Node) -> AnyTensor | None:
     """f(dequantize(w)) -> dequantize(f(w)), where f only moves elements. A 16-bit weight is written so too."""
     if node.op is Backend.concat and all(map(is_weight, node.operands)):
         return _joined(t, node)
+    if node.op is Backend.matmul and is_weight(node.operands[0]) and not is_constant(node.operands[1]):
+        weight, x = t.operands(node)
+        return t.matmul(x.mT, weight.mT).mT  # kernels read narrow weights on the right
+    if _is_rounded_weight(node):
+        return t.tensor(node)
+    if node.operands and _is_rounded_weight(node.operands[0]):
+        return _unrounded(t, node)
     moves = _only_moves(node) and is_weight(node.operands[0])
-    found = (
-        quantized(t, node) if moves or (_is_widened(node) and node.ndim > 1 and is_constant(node.operands[0])) else None
-    )
+    widens = _is_widened(node) and node.ndim > 1 and is_constant(node.operands[0])
+    found = quantized(t, node) if moves or widens else None
     return None if found is None else t.apply(Backend.dequantize, *found)
+
+
+def _is_rounded_weight(node: Node) -> bool:
+    """Whether it is an integer weight of a 16-bit model."""
+    rounds = node.op is Backend.astype and is_half(node.dtype) and is_weight(node.operands[0])
+    return rounds and not is_half(node.operands[0].operands[0].dtype)
+
+
+def _unrounded(t: Rewriter, node: Node) -> AnyTensor | None:
+    """The rounding moves past views and lookups. A product does without it, or the weight would grow to 16 bits."""
+    (weight,), (rounded, *others) = t.operands(node.operands[0]), t.operands(node)
+    if isinstance(node.op, View) or node.op is Backend.gather:
+        return t.apply(node.op, weight, *others, **node.attributes).astype(rounded.dtype)
+    return weight if _is_widened(node) else None
 
 
 def _joined(t: Rewriter, concat: Node) -> AnyTensor | None:

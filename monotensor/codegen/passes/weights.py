@@ -31,26 +31,25 @@ class Weight:
     values: Array
     scales: Array
     group: int
-    zero: Array | None  # of each column, where taking it off would leave more than a byte
+    zero: Array | None  # in the same groups, where taking it off the values would cost them bits
 
     @staticmethod
     def of(t: Rewriter, parts: Quantized) -> Weight | None:
         """None if the kernels have no form for it."""
         values, rank = t.values(parts.values.native), parts.values.ndim
         scales, zero = (np.array(t.values(narrowest(x).native), ndmin=rank, copy=None) for x in parts[1:])
-        depth, rest = values.shape[-2], None
-        changes = np.flatnonzero((scales[..., 1:, :] != scales[..., :-1, :]).any((*range(rank - 2), -1))) + 1
-        group = math.gcd(*changes.tolist()) or depth
+        depth = values.shape[-2]
+        group = math.gcd(*_changes(scales), *_changes(zero)) or depth
         if group < min(_LEAST_GROUP, depth) or (values.itemsize > 1 and not is_half(values.dtype)):
             return None
-        if values.dtype == np.uint8 or zero.any():
-            centred, middle = values.astype(np.int16) - zero, 128 * (values.dtype == np.uint8)
-            if centred.min() < -128 or centred.max() > 127:
-                centred, rest = values.astype(np.int16) - middle, zero.astype(np.int32) - middle
-            values = centred.astype(np.int8)
-        if rest is not None and (rest.shape[-2] > 1 or group < depth):
-            return None
-        return Weight(values, scales[..., ::group, :], group, rest)
+        if values.dtype != np.uint8 and not zero.any():
+            return Weight(values, scales[..., ::group, :], group, None)
+        half = 8 if group < depth and int(values.max()) - int(values.min()) < 16 else 128  # of the range to stay in
+        centred, rest = values.astype(np.int16) - zero, None
+        if centred.min() < -half or centred.max() >= half:
+            middle = int(values.min()) + half
+            centred, rest = values.astype(np.int16) - middle, zero[..., ::group, :].astype(np.int32) - middle
+        return Weight(centred.astype(np.int8), scales[..., ::group, :], group, rest)
 
     @property
     def is_grouped(self) -> bool:
@@ -59,6 +58,12 @@ class Weight:
     def element(self) -> str:
         small = self.values.dtype == np.int8 and self.values.min() >= -8 and self.values.max() <= 7
         return "int4" if small else self.values.dtype.name
+
+
+def _changes(array: Array) -> list[int]:
+    """The steps of the depth at which any column differs from the step before."""
+    differs = (array[..., 1:, :] != array[..., :-1, :]).any((*range(array.ndim - 2), -1))
+    return [int(step) + 1 for step in np.flatnonzero(differs)]
 
 
 def _in_words(values: Array, element: str, streamed: bool) -> Array:
@@ -101,17 +106,21 @@ class Stored:
     depth: int
     scales: Matrix
     group: int
+    offsets: Matrix | None  # the zeros times the scales
 
     @staticmethod
     def of(t: Rewriter, weight: Weight, element: str | None, layout: str, half_scales: bool, streamed: bool) -> Stored:
-        scales, values = weight.scales, weight.values
+        scales, values, offsets = weight.scales, weight.values, None
+        *batch, depth, columns = values.shape
+        by_group, beside = (*batch, -(-depth // weight.group), columns), layout if weight.is_grouped else "rows"
+        if weight.zero is not None:
+            offsets = Matrix.of(t, np.broadcast_to(weight.zero.astype(scales.dtype) * scales, by_group), beside)
         if weight.is_grouped:
-            scales = np.broadcast_to(scales, (*values.shape[:-2], scales.shape[-2], values.shape[-1]))
+            scales = np.broadcast_to(scales, by_group)
             if half_scales and np.array_equal(scales.astype(bfloat16()), scales):
                 scales = scales.astype(bfloat16())
         cells = Matrix.of(t, values if element is None else _in_words(values, element, streamed), layout)
-        factors = Matrix.of(t, scales, layout if weight.is_grouped else "rows")
-        return Stored(cells, element, values.shape[-2], factors, weight.group)
+        return Stored(cells, element, depth, Matrix.of(t, scales, beside), weight.group, offsets)
 
     def values(self, t: Rewriter, dtype: DType) -> AnyTensor:
         cells = self.cells.view(t)
@@ -121,11 +130,14 @@ class Stored:
 
     def factors(self, t: Rewriter, dtype: DType) -> AnyTensor | None:
         """The scale of each value, or of each column if they are not in groups. None if all are 1."""
-        scales = self.scales.view(t)
+        plain = self.group >= self.depth and (self.scales.stored == 1).all()
+        return None if plain else self.spread(t, self.scales, dtype)
+
+    def spread(self, t: Rewriter, by_group: Matrix, dtype: DType) -> AnyTensor:
         if self.group >= self.depth:
-            return None if (self.scales.stored == 1).all() else scales
-        *batch, groups, columns = scales.shape
-        spread = scales[..., None, :].broadcast_to((*batch, groups, self.group, columns))
+            return by_group.view(t)
+        *batch, groups, columns = by_group.shape
+        spread = by_group.view(t)[..., None, :].broadcast_to((*batch, groups, self.group, columns))
         return widened(t, spread.reshape(*batch, groups * self.group, columns)[..., : self.depth, :], dtype)
 
 

@@ -9,6 +9,7 @@ from monotensor.io.onnx.operators import (  # noqa: F401
     linear,
     microsoft,
     microsoft_attention,
+    microsoft_quantized,
     norms,
     quantized,
     random,

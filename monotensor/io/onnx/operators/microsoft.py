@@ -1,8 +1,8 @@
-"""The fused operators of the `com.microsoft` domain, which ONNX Runtime's optimisers write, except attention."""
+"""The fused operators of the `com.microsoft` domain, which ONNX Runtime's optimisers write, for plain floats."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import monotensor as mt
 from monotensor import nn
@@ -10,10 +10,8 @@ from monotensor.io.onnx import registry
 from monotensor.io.onnx.operators.elementwise import activation, swish, unknown_activations
 from monotensor.io.onnx.operators.linear import gemm
 from monotensor.io.onnx.operators.norms import layer_norm
-from monotensor.io.onnx.operators.quantized import integer_matmul, quantize_dynamically
 from monotensor.io.onnx.operators.windows import conv
 from monotensor.runtime.errors import FormatError
-from monotensor.tensors.quantization import dequantized
 from monotensor.tensors.tensor import AnyTensor
 
 operator = partial(registry.operator, domain=registry.MICROSOFT)
@@ -152,55 +150,3 @@ def fused_conv(
     name, parameters = layout.pop("activation", None), iter(activation_params)
     y = plus(conv(x, weight, bias, **layout), skip)
     return y if name is None else activation(name, parameters, parameters)(y)
-
-
-@operator("MatMulIntegerToFloat")
-def integer_matmul_to_float(
-    a: AnyTensor,
-    b: AnyTensor,
-    a_scale: AnyTensor,
-    b_scale: AnyTensor,
-    a_zero: AnyTensor | None = None,
-    b_zero: AnyTensor | None = None,
-    bias: AnyTensor | None = None,
-) -> AnyTensor:
-    return plus(integer_matmul(a, b, a_zero, b_zero) * (a_scale * b_scale), bias)
-
-
-@operator("DynamicQuantizeMatMul")
-def dynamic_matmul(
-    a: AnyTensor, b: AnyTensor, b_scale: AnyTensor, b_zero: AnyTensor | None = None, bias: AnyTensor | None = None
-) -> AnyTensor:
-    steps, scale, zero = quantize_dynamically(a)
-    return integer_matmul_to_float(steps, b, scale, b_scale, zero, b_zero, bias)
-
-
-@operator("MatMulNBits")
-def packed_matmul(
-    a: AnyTensor,
-    packed: AnyTensor,
-    scales: AnyTensor,
-    zeros: AnyTensor | None = None,
-    groups: AnyTensor | None = None,
-    bias: AnyTensor | None = None,
-    *,
-    K: int,
-    N: int,
-    block_size: int,
-    bits: Literal[2, 4, 8] = 4,
-    accuracy_level: int = 0,
-    weight_prepacked: Literal[0] = 0,
-) -> AnyTensor:
-    """Within a byte, the first weight has the lowest bits."""
-
-    def unpacked(x: AnyTensor) -> AnyTensor:
-        return mt.stack([x >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], -1).reshape(N, -1)
-
-    def by_weight(x: AnyTensor) -> AnyTensor:
-        return mt.repeat(x, block_size, 1)[:, :K] if groups is None else x.take(groups[:K], 1)
-
-    values, scales = unpacked(packed)[:, :K], by_weight(scales.reshape(N, -1))
-    if zeros is not None and zeros.dtype.kind == "f":
-        return plus(a @ ((values - by_weight(zeros.reshape(N, -1))) * scales).T, bias)
-    zero = mt.full((), 1 << bits - 1, values.dtype, a.backend) if zeros is None else by_weight(unpacked(zeros))
-    return plus(a @ dequantized(values, scales, zero).T, bias)
