@@ -14,7 +14,7 @@ from monotensor.tensors.functions.operands import as_tensor
 from monotensor.tensors.functions.widening import in_float32
 from monotensor.tensors.module import Module
 from monotensor.tensors.plans import planned
-from monotensor.tensors.state import Param
+from monotensor.tensors.state import Param, State
 from monotensor.tensors.tensor import B, D, Tensor
 
 
@@ -26,7 +26,7 @@ def linear(x: Tensor[B, D], weight: Tensor[B, Any], bias: Tensor[B, Any] | None 
     return product if bias is None else product + bias
 
 
-def _value(parameter: Param | None) -> Tensor[Any, Any] | None:
+def _value(parameter: State | None) -> Tensor[Any, Any] | None:
     return None if parameter is None else parameter.value
 
 

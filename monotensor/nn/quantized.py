@@ -10,7 +10,7 @@ from typing import Any, TypeVar, final
 
 from monotensor.nn.attention import MultiheadAttention
 from monotensor.nn.convolution import Filters
-from monotensor.nn.layers import Embedding, Linear
+from monotensor.nn.layers import Embedding, Linear, _value
 from monotensor.nn.recurrent import Recurrence
 from monotensor.runtime.errors import DTypeError, OptionError, TraceError
 from monotensor.tensors.backend import Backend
@@ -63,7 +63,7 @@ class QuantizedWeight(Module):
         values = self.values.value
         if self._form.element == "int4":
             values = stack([values << 4 >> 4, values >> 4], -1).flatten(1)[:, : self._depth]
-        weight = from_rows(restored(values, self.scales and self.scales.value, self._form.group), self._shape)
+        weight = from_rows(restored(values, _value(self.scales), self._form.group), self._shape)
         return (weight.T if self._outputs else weight).astype(self._dtype)
 
     @value.setter
@@ -85,7 +85,7 @@ class QuantizedWeight(Module):
         axes = len(self._shape) - 1
         if kind_of(x.dtype) is not Float or x.ndim < axes:
             return x
-        return rounded(x, self._form, axes, self.limits and self.limits.value).astype(x.dtype)
+        return rounded(x, self._form, axes, _value(self.limits)).astype(x.dtype)
 
 
 def _weights(layer: object) -> Iterator[tuple[State, int, bool]]:
@@ -175,12 +175,16 @@ def _calibrate(module: Module, weights: list[QuantizedWeight], batches: Any) -> 
         raise OptionError(
             "no batch of the calibration reached a linear, convolution or attention layer; is it empty, or used up?"
         )
-    for path, weight in members(module):
-        if isinstance(weight, QuantizedWeight) and (seen := weight._seen) is not None:
-            weight._seen = None
-            if seen and not stack(seen).isfinite().all():
-                raise OptionError(f"the calibration gave {path} an input that is not finite; leave that batch out")
-            weight.limits = State(stack([stack(seen).min(), stack(seen).max()])) if seen else None
+    paths = {id(member): path for path, member in members(module)}
+    for weight in weights:
+        seen, weight._seen = weight._seen, None
+        if not seen:
+            continue
+        limits = stack([stack(seen).min(), stack(seen).max()])
+        if not limits.isfinite().all():
+            path = paths[id(weight)]
+            raise OptionError(f"the calibration gave {path} an input that is not finite; leave that batch out")
+        weight.limits = State(limits)
 
 
 def _run_batch(module: Module, batch: Any, backend: Backend) -> None:

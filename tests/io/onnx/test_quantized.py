@@ -22,7 +22,7 @@ GRID, FINE = (np.float32(0.07), np.uint8(100)), (np.float32(1 / 256), np.uint8(0
 A, B = (integers(5, 8), *X[1:]), (integers(6, 8), np.abs(normal(6)) / 200, integers(6))
 CASES = [
     ("QLinearAdd", (*X, *ROW, *GRID), {}),
-    ("QLinearAdd", (*X[:2], None, *ROW[:2], None, GRID[0]), {}),
+    ("QLinearAdd", (*X, *ROW, GRID[0]), {}),
     ("QLinearMul", (*X, *ROW, *GRID), {}),
     ("QLinearSigmoid", (*X, *FINE), {}),
     ("QLinearLeakyRelu", (*X, *GRID), {"alpha": 0.3}),
@@ -41,7 +41,7 @@ CASES = [
 
 @pytest.mark.parametrize(("name", "inputs", "attributes"), CASES, ids=[case[0] for case in CASES])
 def test_the_operators_that_the_quantiser_writes(name, inputs, attributes):
-    constant = [at for at, x in enumerate(inputs) if at and x is not None]
+    constant = range(1, len(inputs))
     proto, arrays = one_node(f"com.microsoft.{name}", inputs, constant=constant)
     proto.graph.node[0].attribute.extend(onnx.helper.make_attribute(*each) for each in attributes.items())
     got, (want,) = np.asarray(mt.load_onnx(proto)(*arrays)), reference(proto, *arrays)

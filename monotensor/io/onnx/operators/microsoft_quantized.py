@@ -8,18 +8,11 @@ from monotensor import nn
 from monotensor.io.onnx.operators.microsoft import operator, plus
 from monotensor.io.onnx.operators.quantized import dequantize, integer_matmul, quantize, quantize_dynamically
 from monotensor.io.onnx.operators.windows import average_pool, global_average_pool
-from monotensor.io.onnx.registry import Raw
-from monotensor.io.onnx.values import Value, as_tensor
 from monotensor.tensors.quantization import dequantized
 from monotensor.tensors.tensor import AnyTensor
 
 operator("QuantizeLinear")(quantize)
 operator("DequantizeLinear")(dequantize)
-
-
-def _floats(x: AnyTensor, scale: AnyTensor, zero: Value) -> AnyTensor:
-    """The zero may be left out, though inputs follow it."""
-    return dequantize(x, scale, None if zero is None else as_tensor(zero))
 
 
 def _like(x: AnyTensor, y: AnyTensor, scale: AnyTensor, zero: AnyTensor | None) -> AnyTensor:
@@ -32,14 +25,14 @@ def _declare_unary(name: str, function: Callable[..., AnyTensor]) -> None:
     def unary(
         x: AnyTensor,
         x_scale: AnyTensor,
-        x_zero: Raw,
+        x_zero: AnyTensor,
         scale: AnyTensor,
         zero: AnyTensor | None = None,
         *,
         channels_last: Literal[0] = 0,
         **options: Any,
     ) -> AnyTensor:
-        return _like(x, function(_floats(x, x_scale, x_zero), **options), scale, zero)
+        return _like(x, function(dequantize(x, x_scale, x_zero), **options), scale, zero)
 
 
 def _declare_binary(name: str, function: Callable[[AnyTensor, AnyTensor], AnyTensor]) -> None:
@@ -47,14 +40,14 @@ def _declare_binary(name: str, function: Callable[[AnyTensor, AnyTensor], AnyTen
     def binary(
         a: AnyTensor,
         a_scale: AnyTensor,
-        a_zero: Raw,
+        a_zero: AnyTensor,
         b: AnyTensor,
         b_scale: AnyTensor,
-        b_zero: Raw,
+        b_zero: AnyTensor,
         scale: AnyTensor,
         zero: AnyTensor | None = None,
     ) -> AnyTensor:
-        return _like(a, function(_floats(a, a_scale, a_zero), _floats(b, b_scale, b_zero)), scale, zero)
+        return _like(a, function(dequantize(a, a_scale, a_zero), dequantize(b, b_scale, b_zero)), scale, zero)
 
 
 def _softmax(x: AnyTensor, *, opset: int, axis: int = -1) -> AnyTensor:
