@@ -208,6 +208,12 @@ def test_quantize_gives_a_smaller_module_that_saves_and_loads(precision, tmp_pat
     assert (tmp_path / "small.safetensors").stat().st_size < 1.4 * BITS[precision] / 8 * (32 * 36 + 288 * 64)
 
 
+def test_a_checkpoint_with_other_groups_is_refused(tmp_path):
+    mt.save(tmp_path / "small.safetensors", mt.quantize(nn.Linear(96, 4), "int4", group_size=48))
+    with pytest.raises(mt.FormatError, match=r"misshapen: weight\.group"):
+        mt.load(tmp_path / "small.safetensors", mt.quantize(nn.Linear(96, 4), "int4", group_size=64))
+
+
 def test_calibration_fixes_the_range():
     layer, x = nn.Linear(16, 8), normal(5, 16)
     small = mt.quantize(layer, "int8", [x[:2], (x[2:],)])

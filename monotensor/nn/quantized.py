@@ -16,6 +16,7 @@ from monotensor.runtime.errors import DTypeError, OptionError, TraceError
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.dispatch import TRANSFORM, setting
 from monotensor.tensors.dtypes import DType, Float, float32, kind_of
+from monotensor.tensors.functions.creation import zeros
 from monotensor.tensors.functions.operands import as_tensor
 from monotensor.tensors.functions.padding import pad_axis
 from monotensor.tensors.functions.shapes import stack
@@ -57,6 +58,8 @@ class QuantizedWeight(Module):
             values = values[:, ::2] & 15 | values[:, 1::2] << 4
         self.values, self.scales = State(values), None if scales is None else State(scales)
         self.values.untrained = weight.untrained
+        # It holds nothing, but its shape keeps a checkpoint with other groups from loading.
+        self.group = State(zeros((0, precision.group), "int8", values.backend)) if precision.group else None
 
     @property
     def value(self) -> AnyTensor:

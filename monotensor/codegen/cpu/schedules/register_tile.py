@@ -148,7 +148,7 @@ class RegisterTile:
         sets = [[Cell(k.constant(0, dtype, lanes)) for _ in range(size)] for _ in range(ways)]
         with ExitStack() as loops:
             start = first + flatten([*[loops.enter_context(k.loop(count)) for count in counts[:-1]], 0], counts)
-            for way, step in _unrolled(k, counts[-1], ways):
+            for way, step in _unrolled(k, counts[-1], ways, _SHORT_LOOP // self.operands.unit):
                 at = start + step
                 self.multiply(in_turn(self.kernel, at, self.steps) if turns else at, sets[way])
                 self.prefetch(at)
@@ -240,9 +240,9 @@ def _cold_streams(kernel: Product) -> dict[int, Size]:
     return {} if kernel.turn is None and at_most(size * len(streams), 4 * _SMALL_BYTES) else streams
 
 
-def _unrolled(k: Builder, count: Size, ways: int) -> Iterator[tuple[int, Size]]:
+def _unrolled(k: Builder, count: Size, ways: int, short: int) -> Iterator[tuple[int, Size]]:
     """Each step of `range(count)`, with the set of sums that it adds to."""
-    if isinstance(count, int) and count <= _SHORT_LOOP:
+    if isinstance(count, int) and count <= short:
         yield from ((step % ways, step) for step in range(count))
         return
     with k.loop(count // ways) as step:
