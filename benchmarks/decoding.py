@@ -12,9 +12,8 @@ import multiprocessing
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from pydoc_data.topics import topics
@@ -47,9 +46,9 @@ class Model(Protocol):
 
 
 class Ours:
-    def __init__(self, precision: str, threads: int) -> None:
+    def __init__(self, precision: str) -> None:
         model = chat.load(chat.PUBLISHED, precision)
-        self._program = mt.specialize(chat.entry_points(model), backend=mt.NdArray(threads), precision=precision)
+        self._program = mt.specialize(chat.entry_points(model), backend="ndarray", precision=precision)
         self.weight_bytes = self._program.memory_ledger("decode")["weights"]
 
     def rewind(self, length: int) -> None:
@@ -77,7 +76,7 @@ class Transformers:
         import torch
 
         with torch.inference_mode():
-            result = self._model(torch.from_numpy(tokens)[None], past_key_values=self._cache, logits_to_keep=1)
+            result = self._model(torch.from_numpy(tokens)[None], cache=self._cache, logits_to_keep=1)
         return result.logits[0, 0].numpy()
 
 
@@ -138,21 +137,21 @@ def _rate(timing: Timing) -> str:
     return f"{tables.number(1 / timing.median)} ±{timing.spread / 2:.0%}"
 
 
-def _contenders(options: argparse.Namespace, threads: int) -> dict[str, list[Callable[[], Model]]]:
-    """The ways to make each row's model. A row shows the best of them."""
-    rows = {f"monotensor {x}": [partial(Ours, x, threads)] for x in options.precisions}
-    if "llama.cpp" in options.peers:
+def _peers(names: list[str], threads: int) -> dict[str, list[Model]]:
+    """Each row's model, with the settings that are worth trying. A row shows the best of them."""
+    rows: dict[str, list[Model]] = {}
+    if "llama.cpp" in names:
         from benchmarks.llama import Llama
 
         model = chat.load(chat.PUBLISHED)
         for kind in ("Q8_0", "Q4_0"):
-            rows[f"llama.cpp {kind}"] = [partial(Llama, model, kind, threads, flash) for flash in (True, False)]
-    return rows | ({"transformers float32": [Transformers]} if "transformers" in options.peers else {})
+            rows[f"llama.cpp {kind}"] = [Llama(model, kind, threads, flash) for flash in (True, False)]
+    return rows | ({"transformers float32": [Transformers()]} if "transformers" in names else {})
 
 
-def compare(options: argparse.Namespace, threads: int) -> None:
-    rows = _contenders(options, threads)
-    models = {f"{name} #{number}": make() for name, ways in rows.items() for number, make in enumerate(ways)}
+def compare(ours: dict[str, list[Model]], options: argparse.Namespace, threads: int) -> None:
+    rows = ours | _peers(options.peers, threads)
+    models = {f"{name} #{number}": model for name, ways in rows.items() for number, model in enumerate(ways)}
     tokens, machine = prose()[: options.prompt + CHECKED], Machine(threads)
     _check(models, tokens)
     # On a shared host the bandwidth changes from one second to the next, so each round has its own.
@@ -203,10 +202,11 @@ def main() -> None:
         print_perplexities(options.precisions)
         return
     print("Peers:", ", ".join(f"{packages[name]} {version(packages[name])}" for name in options.peers) or "none")
+    ours = {f"monotensor {x}": [Ours(x)] for x in options.precisions}  # each process gets a copy
     os.environ["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"  # the peers get huge pages, as our weights do
     for threads in options.threads:
-        os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(threads)))
-        process = multiprocessing.get_context("spawn").Process(target=compare, args=(options, threads))
+        os.environ.update(dict.fromkeys([*THREAD_VARIABLES, "MONOTENSOR_THREADS"], str(threads)))
+        process = multiprocessing.get_context("spawn").Process(target=compare, args=(ours, options, threads))
         process.start()
         process.join()
         if process.exitcode:
