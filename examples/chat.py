@@ -168,7 +168,8 @@ def fetch(source: str, name: str) -> Path:
 def load(source: str, precision: str = "float32", context: int = Config.context) -> SmolLM:
     """The model for a program of this precision. One with narrow weights gets a narrow cache too."""
     settings = json.loads(fetch(source, "config.json").read_text())
-    if not 0 < context <= (most := settings["max_position_embeddings"]):
+    most = settings["max_position_embeddings"]
+    if not 0 < context <= most:
         raise ValueError(f"{source} takes a context of 1 to {most} tokens, not {context}")
     settings |= {"context": context, "cache_dtype": "float32" if precision == "float32" else "float16"}
     model = SmolLM(Config(**{field.name: settings[field.name] for field in fields(Config)}))
@@ -288,11 +289,10 @@ def main() -> None:
     options = parser.parse_args()
 
     try:
-        mt.set_backend(options.backend)
         sampler = Sampler(options.temperature, seed=options.seed)
         model = load(options.model, options.precision, options.context)
         start = time.perf_counter()
-        program = mt.specialize(entry_points(model), precision=options.precision)
+        program = mt.specialize(entry_points(model), backend=options.backend, precision=options.precision)
         print(f"Specialised in {time.perf_counter() - start:.1f} s\n", file=sys.stderr)
         if options.save:
             print("Wrote", program.save(options.save, name="smollm"))

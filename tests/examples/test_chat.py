@@ -123,6 +123,13 @@ def test_one_artifact_has_both_entry_points_and_one_copy_of_the_weights(tiny, pr
     assert loaded.weights.size < 1.01 * sum(4 * x.value.size for x in tiny.parameters().values())
 
 
+@pytest.mark.parametrize("context", [0, 101])
+def test_a_context_that_the_model_cannot_have_is_refused(tmp_path, context):
+    (tmp_path / "config.json").write_text('{"max_position_embeddings": 100}')
+    with pytest.raises(ValueError, match="1 to 100 tokens"):
+        chat.load(str(tmp_path), context=context)
+
+
 def test_sampling_follows_the_softmax_of_the_likeliest():
     logits = np.log(np.array([0.1, 0.6, 0.01, 0.3], np.float32))
     assert chat.Sampler()(logits) == 1
