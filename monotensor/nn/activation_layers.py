@@ -21,86 +21,120 @@ class _AlongAxis(Module):
 
 
 class ReLU(_WithoutOptions):
+    """`relu` as a layer."""
+
     def forward(self, x: Tensor[B, D]) -> Tensor[B, D]:
         return activations.relu(x)
 
 
 class ReLU6(_WithoutOptions):
+    """`relu6` as a layer."""
+
     def forward(self, x: Tensor[B, D]) -> Tensor[B, D]:
         return activations.relu6(x)
 
 
 class SELU(_WithoutOptions):
+    """`selu` as a layer."""
+
     def forward(self, x: Tensor[B, D]) -> Tensor[B, D]:
         return activations.selu(x)
 
 
 class SiLU(_WithoutOptions):
+    """`silu` as a layer."""
+
     def forward(self, x: Tensor[B, D]) -> Tensor[B, D]:
         return activations.silu(x)
 
 
 class Mish(_WithoutOptions):
+    """`mish` as a layer."""
+
     def forward(self, x: Tensor[B, D]) -> Tensor[B, D]:
         return activations.mish(x)
 
 
 class Hardsigmoid(_WithoutOptions):
+    """`hardsigmoid` as a layer."""
+
     def forward(self, x: Tensor[B, D]) -> Tensor[B, D]:
         return activations.hardsigmoid(x)
 
 
 class Hardswish(_WithoutOptions):
+    """`hardswish` as a layer."""
+
     def forward(self, x: Tensor[B, D]) -> Tensor[B, D]:
         return activations.hardswish(x)
 
 
 class Sigmoid(Module):
+    """`sigmoid` as a layer."""
+
     def forward(self, x: Tensor[B, D]) -> Tensor[B, D]:
         return x.sigmoid()
 
 
 class Tanh(Module):
+    """`tanh` as a layer."""
+
     def forward(self, x: Tensor[B, D]) -> Tensor[B, D]:
         return x.tanh()
 
 
 class LogSigmoid(Module):
+    """`logsigmoid` as a layer."""
+
     def forward(self, x: Tensor[B, D]) -> Tensor[B, D]:
         return activations.logsigmoid(x)
 
 
 class Softsign(Module):
+    """`softsign` as a layer."""
+
     def forward(self, x: Tensor[B, D]) -> Tensor[B, D]:
         return activations.softsign(x)
 
 
 class Tanhshrink(Module):
+    """`tanhshrink` as a layer."""
+
     def forward(self, x: Tensor[B, D]) -> Tensor[B, D]:
         return activations.tanhshrink(x)
 
 
 class Softmax(_AlongAxis):
+    """`softmax` as a layer."""
+
     def forward(self, x: Tensor[B, D]) -> Tensor[B, D]:
         return x.softmax(self.dim)
 
 
 class LogSoftmax(_AlongAxis):
+    """`log_softmax` as a layer."""
+
     def forward(self, x: Tensor[B, D]) -> Tensor[B, D]:
         return x.log_softmax(self.dim)
 
 
 class Softmin(_AlongAxis):
+    """`softmin` as a layer."""
+
     def forward(self, x: Tensor[B, D]) -> Tensor[B, D]:
         return activations.softmin(x, self.dim)
 
 
 class GLU(_AlongAxis):
+    """`glu` as a layer."""
+
     def forward(self, x: Tensor[B, D]) -> Tensor[B, D]:
         return activations.glu(x, self.dim)
 
 
 class LeakyReLU(Module):
+    """`leaky_relu` as a layer."""
+
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
         self.negative_slope = negative_slope
 
@@ -109,6 +143,8 @@ class LeakyReLU(Module):
 
 
 class ELU(Module):
+    """`elu` as a layer."""
+
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
         self.alpha = alpha
 
@@ -117,6 +153,8 @@ class ELU(Module):
 
 
 class CELU(Module):
+    """`celu` as a layer."""
+
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
         self.alpha = alpha
 
@@ -125,6 +163,8 @@ class CELU(Module):
 
 
 class Softplus(Module):
+    """`softplus` as a layer."""
+
     def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
         self.beta, self.threshold = beta, threshold
 
@@ -133,6 +173,8 @@ class Softplus(Module):
 
 
 class Hardtanh(Module):
+    """`hardtanh` as a layer."""
+
     def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
         self.min_val, self.max_val = min_val, max_val
 
@@ -141,6 +183,8 @@ class Hardtanh(Module):
 
 
 class Threshold(Module):
+    """`threshold` as a layer."""
+
     def __init__(self, threshold: float, value: float, inplace: bool = False) -> None:
         self.threshold, self.value = threshold, value
 
@@ -149,6 +193,8 @@ class Threshold(Module):
 
 
 class Hardshrink(Module):
+    """`hardshrink` as a layer."""
+
     def __init__(self, lambd: float = 0.5) -> None:
         self.lambd = lambd
 
@@ -157,6 +203,8 @@ class Hardshrink(Module):
 
 
 class Softshrink(Module):
+    """`softshrink` as a layer."""
+
     def __init__(self, lambd: float = 0.5) -> None:
         self.lambd = lambd
 
@@ -165,6 +213,8 @@ class Softshrink(Module):
 
 
 class GELU(Module):
+    """`gelu` as a layer."""
+
     def __init__(self, approximate: Literal["none", "tanh"] = "none") -> None:
         check_choice("GELU's approximate", approximate, ("none", "tanh"))
         self.approximate: Literal["none", "tanh"] = approximate
@@ -174,6 +224,8 @@ class GELU(Module):
 
 
 class PReLU(Module):
+    """`prelu` as a layer."""
+
     def __init__(self, num_parameters: int = 1, init: float = 0.25) -> None:
         self.num_parameters = num_parameters
         self.weight = Param(full(num_parameters, float(init)))

@@ -126,24 +126,36 @@ class _AdaptiveMaxPool(Module):
 
 
 class AdaptiveAvgPool1d(_AdaptiveAvgPool):
+    """`adaptive_avg_pool1d` as a layer."""
+
     rank = 1
 
 
 class AdaptiveAvgPool2d(_AdaptiveAvgPool):
+    """`adaptive_avg_pool2d` as a layer."""
+
     rank = 2
 
 
 class AdaptiveAvgPool3d(_AdaptiveAvgPool):
+    """`adaptive_avg_pool3d` as a layer."""
+
     rank = 3
 
 
 class AdaptiveMaxPool1d(_AdaptiveMaxPool):
+    """`adaptive_max_pool1d` as a layer."""
+
     rank = 1
 
 
 class AdaptiveMaxPool2d(_AdaptiveMaxPool):
+    """`adaptive_max_pool2d` as a layer."""
+
     rank = 2
 
 
 class AdaptiveMaxPool3d(_AdaptiveMaxPool):
+    """`adaptive_max_pool3d` as a layer."""
+
     rank = 3

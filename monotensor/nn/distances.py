@@ -48,6 +48,8 @@ def pairwise_distance(
 
 
 class CosineSimilarity(Module):
+    """`cosine_similarity` as a layer."""
+
     def __init__(self, dim: int = 1, eps: float = 1e-8) -> None:
         self.dim, self.eps = dim, eps
 
@@ -56,6 +58,8 @@ class CosineSimilarity(Module):
 
 
 class PairwiseDistance(Module):
+    """`pairwise_distance` as a layer."""
+
     def __init__(self, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> None:
         self.p, self.eps, self.keepdim = p, eps, keepdim
 

@@ -56,12 +56,18 @@ class Dropout(Module):
 
 
 class Dropout1d(Dropout):
+    """`dropout1d` as a layer."""
+
     _SPATIAL = 1
 
 
 class Dropout2d(Dropout):
+    """`dropout2d` as a layer."""
+
     _SPATIAL = 2
 
 
 class Dropout3d(Dropout):
+    """`dropout3d` as a layer."""
+
     _SPATIAL = 3

@@ -60,10 +60,12 @@ def constant(shape: _Shape, val: float) -> Param:
 
 
 def zeros(shape: _Shape) -> Param:
+    """A parameter of zeros."""
     return constant(shape, 0)
 
 
 def ones(shape: _Shape) -> Param:
+    """A parameter of ones."""
     return constant(shape, 1)
 
 

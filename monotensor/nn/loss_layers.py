@@ -23,6 +23,8 @@ class _Loss(Module):
 
 
 class CrossEntropyLoss(_Loss):
+    """`cross_entropy` as a layer."""
+
     def __init__(
         self,
         weight: Tensor[B, Any] | None = None,
@@ -38,6 +40,8 @@ class CrossEntropyLoss(_Loss):
 
 
 class NLLLoss(_Loss):
+    """`nll_loss` as a layer."""
+
     def __init__(
         self, weight: Tensor[B, Any] | None = None, *, ignore_index: int = -100, reduction: Reduction = "mean"
     ) -> None:
@@ -48,6 +52,8 @@ class NLLLoss(_Loss):
 
 
 class MSELoss(_Loss):
+    """`mse_loss` as a layer."""
+
     def __init__(self, *, reduction: Reduction = "mean") -> None:
         super().__init__(reduction=reduction)
 
@@ -56,6 +62,8 @@ class MSELoss(_Loss):
 
 
 class L1Loss(_Loss):
+    """`l1_loss` as a layer."""
+
     def __init__(self, *, reduction: Reduction = "mean") -> None:
         super().__init__(reduction=reduction)
 
@@ -64,6 +72,8 @@ class L1Loss(_Loss):
 
 
 class SmoothL1Loss(_Loss):
+    """`smooth_l1_loss` as a layer."""
+
     def __init__(self, *, reduction: Reduction = "mean", beta: float = 1.0) -> None:
         super().__init__(reduction=reduction, beta=beta)
 
@@ -72,6 +82,8 @@ class SmoothL1Loss(_Loss):
 
 
 class HuberLoss(_Loss):
+    """`huber_loss` as a layer."""
+
     def __init__(self, reduction: Reduction = "mean", delta: float = 1.0) -> None:
         super().__init__(reduction=reduction, delta=delta)
 
@@ -80,6 +92,8 @@ class HuberLoss(_Loss):
 
 
 class BCELoss(_Loss):
+    """`binary_cross_entropy` as a layer."""
+
     def __init__(self, weight: Tensor[B, Any] | None = None, *, reduction: Reduction = "mean") -> None:
         super().__init__(weight=weight, reduction=reduction)
 
@@ -88,6 +102,8 @@ class BCELoss(_Loss):
 
 
 class BCEWithLogitsLoss(_Loss):
+    """`binary_cross_entropy_with_logits` as a layer."""
+
     def __init__(
         self,
         weight: Tensor[B, Any] | None = None,
@@ -102,6 +118,8 @@ class BCEWithLogitsLoss(_Loss):
 
 
 class KLDivLoss(_Loss):
+    """`kl_div` as a layer."""
+
     def __init__(self, *, reduction: Reduction | Literal["batchmean"] = "mean", log_target: bool = False) -> None:
         super().__init__(reduction=reduction, log_target=log_target)
 
@@ -110,6 +128,8 @@ class KLDivLoss(_Loss):
 
 
 class PoissonNLLLoss(_Loss):
+    """`poisson_nll_loss` as a layer."""
+
     def __init__(
         self, log_input: bool = True, full: bool = False, *, eps: float = 1e-8, reduction: Reduction = "mean"
     ) -> None:
@@ -120,6 +140,8 @@ class PoissonNLLLoss(_Loss):
 
 
 class CosineEmbeddingLoss(_Loss):
+    """`cosine_embedding_loss` as a layer."""
+
     def __init__(self, margin: float = 0.0, *, reduction: Reduction = "mean") -> None:
         super().__init__(margin=margin, reduction=reduction)
 
@@ -128,6 +150,8 @@ class CosineEmbeddingLoss(_Loss):
 
 
 class MarginRankingLoss(_Loss):
+    """`margin_ranking_loss` as a layer."""
+
     def __init__(self, margin: float = 0.0, *, reduction: Reduction = "mean") -> None:
         super().__init__(margin=margin, reduction=reduction)
 
@@ -136,6 +160,8 @@ class MarginRankingLoss(_Loss):
 
 
 class TripletMarginLoss(_Loss):
+    """`triplet_margin_loss` as a layer."""
+
     def __init__(
         self,
         margin: float = 1.0,
@@ -152,6 +178,8 @@ class TripletMarginLoss(_Loss):
 
 
 class CTCLoss(_Loss):
+    """`ctc_loss` as a layer."""
+
     def __init__(self, blank: int = 0, reduction: Reduction = "mean", zero_infinity: bool = False) -> None:
         super().__init__(blank=blank, reduction=reduction, zero_infinity=zero_infinity)
 

@@ -254,24 +254,36 @@ class RMSNorm(Module):
 
 
 class BatchNorm1d(_BatchNorm):
+    """`batch_norm` of `(batch, channels, length)`, with or without the length."""
+
     rank = 1
 
 
 class BatchNorm2d(_BatchNorm):
+    """`batch_norm` of `(batch, channels, height, width)`."""
+
     rank = 2
 
 
 class BatchNorm3d(_BatchNorm):
+    """`batch_norm` of `(batch, channels, depth, height, width)`."""
+
     rank = 3
 
 
 class InstanceNorm1d(_InstanceNorm):
+    """`instance_norm` of `(batch, channels, length)`."""
+
     rank = 1
 
 
 class InstanceNorm2d(_InstanceNorm):
+    """`instance_norm` of `(batch, channels, height, width)`."""
+
     rank = 2
 
 
 class InstanceNorm3d(_InstanceNorm):
+    """`instance_norm` of `(batch, channels, depth, height, width)`."""
+
     rank = 3

@@ -68,60 +68,90 @@ class _ConstantPad(_Pad):
 
 
 class ZeroPad1d(_Pad):
+    """Pads the last axis with zeros."""
+
     rank = 1
 
 
 class ZeroPad2d(_Pad):
+    """Pads the last two axes with zeros."""
+
     rank = 2
 
 
 class ZeroPad3d(_Pad):
+    """Pads the last three axes with zeros."""
+
     rank = 3
 
 
 class ConstantPad1d(_ConstantPad):
+    """Pads the last axis with one value."""
+
     rank = 1
 
 
 class ConstantPad2d(_ConstantPad):
+    """Pads the last two axes with one value."""
+
     rank = 2
 
 
 class ConstantPad3d(_ConstantPad):
+    """Pads the last three axes with one value."""
+
     rank = 3
 
 
 class ReflectionPad1d(_Pad):
+    """Pads the last axis with a mirror image, which leaves out the edge."""
+
     rank, mode = 1, "reflect"
 
 
 class ReflectionPad2d(_Pad):
+    """Pads the last two axes with a mirror image, which leaves out the edge."""
+
     rank, mode = 2, "reflect"
 
 
 class ReflectionPad3d(_Pad):
+    """Pads the last three axes with a mirror image, which leaves out the edge."""
+
     rank, mode = 3, "reflect"
 
 
 class ReplicationPad1d(_Pad):
+    """Pads the last axis with copies of the edge."""
+
     rank, mode = 1, "replicate"
 
 
 class ReplicationPad2d(_Pad):
+    """Pads the last two axes with copies of the edge."""
+
     rank, mode = 2, "replicate"
 
 
 class ReplicationPad3d(_Pad):
+    """Pads the last three axes with copies of the edge."""
+
     rank, mode = 3, "replicate"
 
 
 class CircularPad1d(_Pad):
+    """Pads the last axis with the elements from the other end."""
+
     rank, mode = 1, "circular"
 
 
 class CircularPad2d(_Pad):
+    """Pads the last two axes with the elements from the other end."""
+
     rank, mode = 2, "circular"
 
 
 class CircularPad3d(_Pad):
+    """Pads the last three axes with the elements from the other end."""
+
     rank, mode = 3, "circular"

@@ -120,6 +120,8 @@ max_unpool3d = with_rank(max_unpool, 3)
 
 
 class Unfold(Module):
+    """`unfold` as a layer."""
+
     def __init__(self, kernel_size: PerAxis, dilation: PerAxis = 1, padding: PerAxis = 0, stride: PerAxis = 1) -> None:
         self.kernel_size, self.dilation, self.padding, self.stride = kernel_size, dilation, padding, stride
 
@@ -128,6 +130,8 @@ class Unfold(Module):
 
 
 class Fold(Module):
+    """`fold` as a layer."""
+
     def __init__(
         self,
         output_size: PerAxis,
@@ -156,12 +160,18 @@ class _MaxUnpool(Module):
 
 
 class MaxUnpool1d(_MaxUnpool):
+    """`max_unpool1d` as a layer."""
+
     rank = 1
 
 
 class MaxUnpool2d(_MaxUnpool):
+    """`max_unpool2d` as a layer."""
+
     rank = 2
 
 
 class MaxUnpool3d(_MaxUnpool):
+    """`max_unpool3d` as a layer."""
+
     rank = 3

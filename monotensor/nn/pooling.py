@@ -186,24 +186,36 @@ class _AvgPool(Module):
 
 
 class MaxPool1d(_MaxPool):
+    """`max_pool1d` as a layer."""
+
     rank = 1
 
 
 class MaxPool2d(_MaxPool):
+    """`max_pool2d` as a layer."""
+
     rank = 2
 
 
 class MaxPool3d(_MaxPool):
+    """`max_pool3d` as a layer."""
+
     rank = 3
 
 
 class AvgPool1d(_AvgPool):
+    """`avg_pool1d` as a layer."""
+
     rank = 1
 
 
 class AvgPool2d(_AvgPool):
+    """`avg_pool2d` as a layer."""
+
     rank = 2
 
 
 class AvgPool3d(_AvgPool):
+    """`avg_pool3d` as a layer."""
+
     rank = 3

@@ -48,6 +48,8 @@ def pixel_unshuffle(x: Tensor[B, D, K], downscale_factor: int) -> Tensor[B, D, K
 
 
 class PixelShuffle(Module):
+    """`pixel_shuffle` as a layer."""
+
     def __init__(self, upscale_factor: int) -> None:
         self.upscale_factor = upscale_factor
 
@@ -56,6 +58,8 @@ class PixelShuffle(Module):
 
 
 class PixelUnshuffle(Module):
+    """`pixel_unshuffle` as a layer."""
+
     def __init__(self, downscale_factor: int) -> None:
         self.downscale_factor = downscale_factor
 

@@ -197,10 +197,14 @@ class Upsample(Module):
 
 
 class UpsamplingNearest2d(Upsample):
+    """`Upsample` that takes the nearest element."""
+
     def __init__(self, size: PerAxis | None = None, scale_factor: Factors | None = None) -> None:
         super().__init__(size, scale_factor)
 
 
 class UpsamplingBilinear2d(Upsample):
+    """`Upsample` that is bilinear, with the corners aligned."""
+
     def __init__(self, size: PerAxis | None = None, scale_factor: Factors | None = None) -> None:
         super().__init__(size, scale_factor, "bilinear", align_corners=True)

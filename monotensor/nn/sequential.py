@@ -33,6 +33,7 @@ class Sequential(Module):
         setattr(self, name, layer)
 
     def append(self, layer: _Layer) -> Self:
+        """Add a layer at the end, named by its position."""
         number = len(self)
         while str(number) in self._names:
             number += 1

@@ -130,6 +130,7 @@ def fftn(x: AnyTensor, s: Ints = None, axes: Ints = None, norm: Norm = None) -> 
 
 
 def ifftn(x: AnyTensor, s: Ints = None, axes: Ints = None, norm: Norm = None) -> AnyTensor:
+    """The inverse of `fftn`."""
     for n, axis in reversed(_each_axis("ifftn", x, s, axes)):
         x = ifft(x, n, axis, norm)
     return x
@@ -143,6 +144,7 @@ def rfftn(x: AnyTensor, s: Ints = None, axes: Ints = None, norm: Norm = None) ->
 
 
 def irfftn(x: AnyTensor, s: Ints = None, axes: Ints = None, norm: Norm = None) -> AnyTensor:
+    """The inverse of `rfftn`."""
     *others, last = _each_axis("irfftn", x, s, axes)
     for n, axis in others:
         x = ifft(x, n, axis, norm)
@@ -150,18 +152,22 @@ def irfftn(x: AnyTensor, s: Ints = None, axes: Ints = None, norm: Norm = None) -
 
 
 def fft2(x: AnyTensor, s: Ints = None, axes: Ints = (-2, -1), norm: Norm = None) -> AnyTensor:
+    """`fftn`, by default along the last two axes."""
     return fftn(x, s, axes, norm)
 
 
 def ifft2(x: AnyTensor, s: Ints = None, axes: Ints = (-2, -1), norm: Norm = None) -> AnyTensor:
+    """`ifftn`, by default along the last two axes."""
     return ifftn(x, s, axes, norm)
 
 
 def rfft2(x: AnyTensor, s: Ints = None, axes: Ints = (-2, -1), norm: Norm = None) -> AnyTensor:
+    """`rfftn`, by default along the last two axes."""
     return rfftn(x, s, axes, norm)
 
 
 def irfft2(x: AnyTensor, s: Ints = None, axes: Ints = (-2, -1), norm: Norm = None) -> AnyTensor:
+    """`irfftn`, by default along the last two axes."""
     return irfftn(x, s, axes, norm)
 
 
@@ -197,4 +203,5 @@ def fftshift(x: AnyTensor, axes: AxisLike = None) -> AnyTensor:
 
 
 def ifftshift(x: AnyTensor, axes: AxisLike = None) -> AnyTensor:
+    """The inverse of `fftshift`."""
     return _shifted("ifftshift", x, axes, -1)

@@ -141,6 +141,7 @@ class Module:
         return self
 
     def unfreeze(self) -> Self:
+        """Let every parameter be trained again."""
         return self.freeze(False)
 
     def to(self, backend: BackendLike, **options: Any) -> Self:
@@ -151,12 +152,14 @@ class Module:
         return self
 
     def train(self, mode: bool = True) -> Self:
+        """Put this module and all inside it in training mode, or with `False` in evaluation mode."""
         for _, member in members(self):
             if isinstance(member, Module):
                 member._training = mode
         return self
 
     def eval(self) -> Self:
+        """Put this module and all inside it in evaluation mode."""
         return self.train(False)
 
     def __repr__(self) -> str:

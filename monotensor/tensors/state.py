@@ -26,6 +26,7 @@ class State:
 
     @property
     def value(self) -> AnyTensor:
+        """The tensor that it holds, which an assignment replaces."""
         transform = TRANSFORM.get()
         if transform is not None:
             return transform.read(self)

@@ -69,6 +69,7 @@ class Tensor(Handle, Generic[B, D, K]):
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
@@ -88,10 +89,12 @@ class Tensor(Handle, Generic[B, D, K]):
 
     @property
     def real(self) -> Tensor[B, D, Float]:
+        """The real part."""
         return complexes.real(self)
 
     @property
     def imag(self) -> Tensor[B, D, Float]:
+        """The imaginary part."""
         return complexes.imag(self)
 
     @property
@@ -113,6 +116,7 @@ class Tensor(Handle, Generic[B, D, K]):
         return transform.lift(self) if transform else get_backend(backend).place(self, **options)
 
     def to_device(self, device: BackendLike, /, *, stream: None = None) -> Tensor[Any, D, K]:
+        """`to`, by the name that the array API standard has for it."""
         return self.to(device)
 
     def compute(self) -> Tensor[Any, D, K]:
@@ -143,6 +147,7 @@ class Tensor(Handle, Generic[B, D, K]):
     __dlpack_device__ = interchange.dlpack_device
 
     def tolist(self) -> Any:
+        """The values as nested lists of Python numbers."""
         return self.backend.to_numpy(self).tolist()
 
     def item(self) -> Any:

@@ -36,6 +36,7 @@ class NdArray(TableBackend):
 
     @property
     def threads(self) -> int:
+        """The most threads that a program uses."""
         return self._threads or default_threads()
 
     def call(self, function: Spelling, *natives: Any) -> Any:

@@ -48,18 +48,21 @@ def polar(size: Operand, angle: Operand) -> AnyTensor:
 
 @planned
 def real(z: Tensor[B, D, Any]) -> Tensor[B, D, Any]:
+    """The real part."""
     x = as_tensor(z)
     return view_as_real(x)[..., 0] if kind_of(x.dtype) is Complex else x
 
 
 @planned
 def imag(z: Tensor[B, D, Any]) -> Tensor[B, D, Any]:
+    """The imaginary part, which for a real tensor is zeros."""
     x = as_tensor(z)
     return view_as_real(x)[..., 1] if kind_of(x.dtype) is Complex else zeros_like(x)
 
 
 @planned
 def conj(z: Tensor[B, D, K]) -> Tensor[B, D, K]:
+    """The complex conjugate."""
     x = as_tensor(z)
     return complex(real(x), -imag(x)) if kind_of(x.dtype) is Complex else x
 

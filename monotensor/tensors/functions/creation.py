@@ -58,23 +58,28 @@ def full(
 
 
 def zeros(shape: ShapeLike, dtype: DTypeLike | None = None, backend: BackendLike | None = None) -> AnyTensor:
+    """A tensor of zeros, by default of floats."""
     return full(shape, 0.0, dtype, backend)
 
 
 def ones(shape: ShapeLike, dtype: DTypeLike | None = None, backend: BackendLike | None = None) -> AnyTensor:
+    """A tensor of ones, by default of floats."""
     return full(shape, 1.0, dtype, backend)
 
 
 def full_like(x: Tensor[B, D, Any], fill_value: Scalar, dtype: DTypeLike | None = None) -> Tensor[B, D, Any]:
+    """One value, with the shape, dtype and backend of `x`."""
     like = as_tensor(x)
     return full(like.shape, fill_value, like.dtype if dtype is None else dtype, backend_for([like]))
 
 
 def zeros_like(x: Tensor[B, D, Any], dtype: DTypeLike | None = None) -> Tensor[B, D, Any]:
+    """Zeros, with the shape, dtype and backend of `x`."""
     return full_like(x, 0, dtype)
 
 
 def ones_like(x: Tensor[B, D, Any], dtype: DTypeLike | None = None) -> Tensor[B, D, Any]:
+    """Ones, with the shape, dtype and backend of `x`."""
     return full_like(x, 1, dtype)
 
 

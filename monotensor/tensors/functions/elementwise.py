@@ -112,10 +112,12 @@ less_equal = _binary(Backend.less_equal, exact=True)
 
 
 def greater(a: Operand, b: Operand) -> AnyTensor:
+    """Elementwise `greater`."""
     return less(b, a)
 
 
 def greater_equal(a: Operand, b: Operand) -> AnyTensor:
+    """Elementwise `greater_equal`."""
     return less_equal(b, a)
 
 
@@ -138,20 +140,24 @@ def _power(x: AnyTensor, power: AnyTensor, exponent: Operand) -> AnyTensor:
 
 
 def square(x: Tensor[B, D, K]) -> Tensor[B, D, K]:
+    """Elementwise `square`."""
     return multiply(x, x)
 
 
 def reciprocal(x: Tensor[B, D, Any]) -> Tensor[B, D, Float]:
+    """Elementwise `reciprocal`."""
     return divide(1, x)
 
 
 @planned
 @floats_in_float32
 def rsqrt(x: Tensor[B, D, Any]) -> Tensor[B, D, Float]:
+    """`1 / sqrt(x)`."""
     return divide(1, sqrt(x))
 
 
 def isnan(x: Tensor[B, D, Any]) -> Tensor[B, D, Bool]:
+    """Elementwise `isnan`."""
     return not_equal(x, x)
 
 
@@ -164,11 +170,13 @@ def _of_size(value: Any, join: Callable[[AnyTensor], AnyTensor], test: Callable[
 
 @planned
 def isinf(x: Tensor[B, D, Any]) -> Tensor[B, D, Bool]:
+    """Elementwise `isinf`."""
     return _of_size(x, lambda both: both.any(-1), lambda size: equal(size, math.inf))
 
 
 @planned
 def isfinite(x: Tensor[B, D, Any]) -> Tensor[B, D, Bool]:
+    """Elementwise `isfinite`."""
     return _of_size(x, lambda both: both.all(-1), lambda size: less(size, math.inf))
 
 
@@ -178,21 +186,25 @@ def _truth(x: Operand) -> AnyTensor:
 
 @planned
 def logical_not(x: Tensor[B, D, Any]) -> Tensor[B, D, Bool]:
+    """Elementwise `logical_not`."""
     return bitwise_invert(_truth(x))
 
 
 @planned
 def logical_and(a: Operand, b: Operand) -> AnyTensor:
+    """Elementwise `logical_and`."""
     return bitwise_and(_truth(a), _truth(b))
 
 
 @planned
 def logical_or(a: Operand, b: Operand) -> AnyTensor:
+    """Elementwise `logical_or`."""
     return bitwise_or(_truth(a), _truth(b))
 
 
 @planned
 def logical_xor(a: Operand, b: Operand) -> AnyTensor:
+    """Elementwise `logical_xor`."""
     return bitwise_xor(_truth(a), _truth(b))
 
 

@@ -46,12 +46,14 @@ def matmul(left: Operand, right: Operand) -> AnyTensor:
 
 @planned
 def softmax(x: Tensor[B, D, Any], axis: int = -1) -> Tensor[B, D, Float]:
+    """`exp(x)`, divided by its sum along an axis."""
     values = as_float(x)
     return run(Backend.softmax, values, axis=as_axis("softmax", axis, values.ndim))
 
 
 @planned
 def log_softmax(x: Tensor[B, D, Any], axis: int = -1) -> Tensor[B, D, Float]:
+    """The logarithm of `softmax`, which stays finite where that is too small for a float."""
     values = as_float(x)
     return run(Backend.log_softmax, values, axis=as_axis("log_softmax", axis, values.ndim))
 

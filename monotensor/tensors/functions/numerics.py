@@ -42,6 +42,7 @@ def signbit(x: Tensor[B, D, Any]) -> Tensor[B, D, Bool]:
 
 @planned
 def copysign(magnitude: Operand, sign: Operand) -> AnyTensor:
+    """The size of one operand with the sign of the other."""
     x, y = promoted((magnitude, sign), floats=True)
     return where(signbit(y), -x.abs(), x.abs())
 
@@ -60,6 +61,7 @@ def fmod(a: Operand, b: Operand) -> AnyTensor:
 @planned
 @floats_in_float32
 def exp2(x: Tensor[B, D, Any]) -> Tensor[B, D, Float]:
+    """`2 ** x`, as a float."""
     return run(Backend.exp2, as_float(x))
 
 

@@ -60,17 +60,20 @@ def min(x: Tensor[B, Any, K], axis: AxisLike = None, keepdims: bool = False) -> 
 
 @planned
 def any(x: Tensor[B, Any, Any], axis: AxisLike = None, keepdims: bool = False) -> Tensor[B, Any, Bool]:
+    """Whether any element is true, along some axes or all."""
     return _reduce(Backend.any, cast(as_tensor(x), bool_), axis, keepdims)
 
 
 @planned
 def all(x: Tensor[B, Any, Any], axis: AxisLike = None, keepdims: bool = False) -> Tensor[B, Any, Bool]:
+    """Whether every element is true, along some axes or all."""
     return _reduce(Backend.all, cast(as_tensor(x), bool_), axis, keepdims)
 
 
 @planned
 @floats_in_float32
 def mean(x: Tensor[B, Any, Any], axis: AxisLike = None, keepdims: bool = False) -> Tensor[B, Any, Float]:
+    """The mean along some axes, or all."""
     return _reduce(Backend.mean, as_inexact(x), axis, keepdims)
 
 

@@ -79,6 +79,7 @@ def permute_dims(x: Tensor[B, D, K], *axes: int | Sequence[int]) -> Tensor[B, D,
 
 @planned
 def swapaxes(x: Tensor[B, D, K], first: int, second: int) -> Tensor[B, D, K]:
+    """Two axes exchanged."""
     order = list(range(as_tensor(x).ndim))
     a, b = as_axis("swapaxes", first, len(order)), as_axis("swapaxes", second, len(order))
     order[a], order[b] = b, a
@@ -87,6 +88,7 @@ def swapaxes(x: Tensor[B, D, K], first: int, second: int) -> Tensor[B, D, K]:
 
 @planned
 def moveaxis(x: Tensor[B, D, K], source: int, destination: int) -> Tensor[B, D, K]:
+    """One axis moved to another place."""
     order = list(range(rank := as_tensor(x).ndim))
     order.insert(as_axis("moveaxis", destination, rank), order.pop(as_axis("moveaxis", source, rank)))
     return permute_dims(x, order)
@@ -100,6 +102,7 @@ def matrix_transpose(x: Tensor[B, D, K]) -> Tensor[B, D, K]:
 
 @planned
 def broadcast_to(x: Tensor[B, Any, K], shape: ShapeLike) -> Tensor[B, Any, K]:
+    """`x` repeated along new leading axes and those of size 1."""
     return run(Backend.broadcast_to, as_tensor(x), shape=as_shape("broadcast_to", shape))
 
 

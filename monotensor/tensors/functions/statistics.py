@@ -54,4 +54,5 @@ def norm(
 
 @planned
 def count_nonzero(x: Tensor[B, Any, Any], axis: AxisLike = None, keepdims: bool = False) -> Tensor[B, Any, Int]:
+    """How many elements are not zero, along some axes or all."""
     return as_tensor(x).astype(bool).sum(axis, keepdims)

@@ -92,6 +92,7 @@ class Jitted(Generic[P, R]):
             self._reasons: deque[str] = deque(maxlen=MOST_VERSIONS)
 
     def cache_info(self) -> CacheInfo:
+        """How often it has compiled, how many versions it keeps, and the reasons for the latest compiles."""
         return CacheInfo(self._compiles, len(self._used), tuple(self._reasons))
 
     @overload
