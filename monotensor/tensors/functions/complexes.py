@@ -69,7 +69,7 @@ def conj(z: Tensor[B, D, K]) -> Tensor[B, D, K]:
 
 @planned
 def angle(z: Tensor[B, D, Any]) -> Tensor[B, D, Float]:
-    """From -π to π."""
+    """The angle from the positive real axis, from -π to π."""
     x = as_tensor(z)
     return atan2(imag(x), real(x)) if kind_of(x.dtype) is Complex else atan2(0, as_float(x))
 

@@ -37,9 +37,9 @@ def _to_float(op: Elementwise[...]) -> Callable[[Tensor[B, D, Any]], Tensor[B, D
 
 
 def _rounding(op: Elementwise[...]) -> Callable[[Tensor[B, D, K]], Tensor[B, D, K]]:
-    def function(value: Any) -> AnyTensor:
-        x = as_tensor(value)
-        return run(op, x) if kind_of(x.dtype) in INEXACT else x
+    def function(x: Any) -> AnyTensor:
+        values = as_tensor(x)
+        return run(op, values) if kind_of(values.dtype) in INEXACT else values
 
     return _public(function, op.name)
 
