@@ -41,7 +41,8 @@ def _entry(plan: EntryPlan, numbers: dict[str, int]) -> list[str]:
     bounded = [size for size in plan.entry.sizes if (size.low, size.high) != (0, LARGEST_SIZE)]
     lines = [signature_of(plan), *[f"  needs {_range(size)}" for size in bounded]]
     lines += [f"  needs {guard}" for guard in plan.entry.guards]
-    lines.append(f"  {len(plan.launches)} launches, {len(plan.slots)} workspace slots")
+    launches, slots = len(plan.launches), len(plan.slots)
+    lines.append(f"  {launches} launch{'es' * (launches != 1)}, {slots} workspace slot{'s' * (slots != 1)}")
     return [*lines, *_steps(plan.steps, numbers, "  ")]
 
 

@@ -17,6 +17,13 @@ from monotensor.tensors.functions.widening import widened
 from monotensor.tensors.state import Param, State
 from monotensor.tensors.tensor import AnyTensor
 
+__all__ = [
+    "calculate_gain", "constant", "constant_", "kaiming_normal", "kaiming_normal_", "kaiming_uniform",
+    "kaiming_uniform_", "normal", "normal_", "ones", "ones_", "orthogonal", "orthogonal_", "trunc_normal",
+    "trunc_normal_", "uniform", "uniform_", "xavier_normal", "xavier_normal_", "xavier_uniform", "xavier_uniform_",
+    "zeros", "zeros_",
+]  # fmt: skip
+
 P = ParamSpec("P")
 _Shape: TypeAlias = tuple[int, ...]
 _Fan: TypeAlias = Literal["fan_in", "fan_out"]
@@ -132,7 +139,7 @@ def orthogonal(shape: _Shape, gain: float = 1.0) -> Param:
 
 def _refilling(make: Callable[Concatenate[_Shape, P], Param]) -> Callable[Concatenate[State, P], State]:
     def refill(state: State, /, *args: P.args, **kwargs: P.kwargs) -> State:
-        """Give a parameter new values, and return it."""
+        """Give a parameter new values, with the arguments of PyTorch's function of this name, and return it."""
         if not isinstance(state, State):
             raise DTypeError(f"only a Param can be refilled, not a {type(state).__name__}; pass layer.weight itself")
         made = make(tuple(map(int, state.value.shape)), *args, **kwargs)
