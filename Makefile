@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-full lint bench zoo clean
+.PHONY: demo test test-full sweep lint bench zoo clean
 
 demo: .venv/.core
 	$(BIN)/python examples/demo.py
@@ -12,6 +12,9 @@ test: .venv/.dev
 
 test-full: .venv/.dev .venv/.bench
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+sweep: .venv/.dev
+	$(BIN)/python -m tests.sweep $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,142 +1,17 @@
-"""Draws random float32 functions that can be called at any sizes, in float64 too.
+"""The steps that random graphs are made of.
 
 A move looks at a traced tensor, and gives a function with its operands, or None if it does not apply. The function
 reads sizes from its own operands, so that it serves for symbolic shapes and for concrete ones.
 """
 
-from dataclasses import dataclass, field
-
 import numpy as np
 
 import monotensor as mt
 from monotensor import nn
-from monotensor.tensors.symbolic import at_most, bounds, product, same, substitute
-from monotensor.tensors.tracer import Tracer
+from monotensor.tensors.symbolic import at_most, bounds, product, same
 
 STATIC_SIZES = (1, 1, 2, 2, 3, 4, 4, 5, 6, 7, 8, 12, 16, 17, 32, 33, 64, 70)
 LARGEST_RUN_SIZE = 21
-_RANKS = (1, 2, 2, 3, 3, 3, 4)
-_MOST_ELEMENTS = 150_000
-
-
-@dataclass
-class Recipe:
-    """Values are numbered as they are made. `exact` ones are the same in float32 and in float64."""
-
-    inputs: dict = field(default_factory=dict)  # number: (spec, bound of an index or None)
-    steps: dict = field(default_factory=dict)  # number: (name, function, operand numbers)
-    exact: set = field(default_factory=set)
-    outputs: list = field(default_factory=list)
-    disturb: object = None  # that of the present call, which control flow needs for the steps that it repeats
-
-    def __call__(self, *inputs, disturb=None):
-        self.disturb = disturb
-        values = self.run(self.steps, dict(zip(self.inputs, inputs, strict=True)))
-        return [values[number] for number in self.outputs]
-
-    def run(self, numbers, values):
-        for number in numbers:
-            name, function, operands = self.steps[number]
-            values[number] = function(*[values[n] for n in operands])
-            if self.disturb is not None and number not in self.exact:
-                values[number] = self.disturb(name, values[number], [values[n] for n in operands])
-        return values
-
-    def arrays(self, rng, sizes):
-        shapes = [(spec, [sizes.get(str(n), n) for n in spec.shape], bound) for spec, bound in self.inputs.values()]
-        return [
-            np.asarray(rng.standard_normal(shape) if bound is None else rng.integers(*bound, shape), spec.dtype)
-            for spec, shape, bound in shapes
-        ]
-
-
-class Drawing:
-    def __init__(self, random, widest="float64"):
-        self.widest = widest
-        self.random, self.choice, self.recipe = random, random.choice, Recipe()
-        self.tracer, self.values, self.pool = Tracer(mt.NdArray()), [], []
-        self.enclosed = set()  # values that control flow computes again, and that so need not be results
-        self.sizes = random.choice([STATIC_SIZES, STATIC_SIZES, (1, 2, 3, 4), (1, 4, 8, 16, 64), (0, 1, 2, 6, 20)])
-        self.dims = random.choice([(), (mt.Dim("m"),), (mt.Dim("m"), mt.Dim("n")), (mt.Dim("m"), mt.Dim("p", min=1))])
-
-    def size(self):
-        return self.choice(self.dims if self.dims and self.random.random() < 0.35 else self.sizes)
-
-    def axis(self, x):
-        return self.random.randrange(x.ndim)
-
-    def weight(self, *shape):
-        return np.random.default_rng(self.random.getrandbits(32)).standard_normal(shape).astype("float32")
-
-    def number(self, x):
-        return next(number for number, value in enumerate(self.values) if value is x)
-
-    def is_exact(self, x):
-        return self.number(x) in self.recipe.exact
-
-    def input(self, shape, dtype="float32", bound=None):
-        self.recipe.inputs[len(self.values)] = mt.Spec(shape, dtype), bound
-        self.recipe.exact.add(len(self.values))
-        self.values.append(self.tracer.input(tuple(shape), np.dtype(dtype)))
-        return self.values[-1]
-
-    def partner(self, x):
-        """A value that broadcasts to the shape of `x`: an old one if there is one, or else a new input."""
-        pairs = [(y, zip(y.shape[::-1], x.shape[::-1], strict=False)) for y in self.pool if y.ndim <= x.ndim]
-        old = [y for y, sizes in pairs if y is not x and all(same(a, 1) or same(a, b) for a, b in sizes)]
-        if old and self.random.random() < 0.75:
-            return self.choice(old)
-        return self.input(self.stretching(x.shape))
-
-    def stretching(self, shape):
-        kept = shape[self.choice([0, 0, self.random.randint(0, len(shape))]) :]
-        return [n if isinstance(n, int | mt.Dim) and self.random.random() < 0.75 else 1 for n in kept]
-
-    def fits(self, shape):
-        largest = substitute(product(shape), self.largest)
-        return len(shape) <= 5 and largest <= _MOST_ELEMENTS
-
-    def image(self):
-        channels = self.choice([1, 3, 4, 7, 8, 16, 24, 32, 64])
-        return [
-            self.choice([1, 1, 2, *self.dims]),
-            channels,
-            *[self.size() for _ in range(self.choice([1, 2, 2, 2, 3]))],
-        ]
-
-    def draw(self):
-        random, recipe = self.random, self.recipe
-        if (images := random.random() < 0.25) and self.dims:  # a window needs room
-            self.dims = mt.Dim("p", min=1), mt.Dim("q", min=self.choice([1, 3, 7]))
-        self.largest = dict.fromkeys(self.dims, LARGEST_RUN_SIZE)  # sizes cannot be made keys while tracing
-        while not self.fits(shape := self.image() if images else [self.size() for _ in range(self.choice(_RANKS))]):
-            pass
-        self.pool.append(self.input(shape))
-        # A graph that has only a few kinds of move meets their rare combinations.
-        moves = random.choice([MOVES, [permute, reshape, *random.sample(MOVES, 2)], [unary, *random.sample(MOVES, 4)]])
-        if images:
-            moves = [*IMAGE_MOVES, *random.sample(MOVES, 3)]
-        elif random.random() < 0.2:
-            moves = [*UPDATE_MOVES, *random.sample(MOVES, 3)]
-        wanted = random.randint(2, 14)
-        for _ in range(10 * wanted):
-            if len(recipe.steps) == wanted:
-                break
-            move = self.choice(moves)
-            x = self.pool[-1] if random.random() < 0.7 else self.choice(self.pool)
-            with self.tracer.active():
-                made = move(self, x) if x.ndim or move in (unary, binary, bias, broadcast) else None
-                result = made and made[0](*made[1:])
-            if made and self.fits(result.shape):
-                if move in EXACT_MOVES and all(map(self.is_exact, made[1:])):
-                    recipe.exact.add(len(self.values))
-                recipe.steps[len(self.values)] = move.__name__, made[0], [self.number(y) for y in made[1:]]
-                self.values.append(self.tracer.tensor(result.native))
-                self.pool.append(self.values[-1])
-        used = {number for _, _, operands in recipe.steps.values() for number in operands}
-        used |= self.enclosed
-        recipe.outputs = [number for number in recipe.steps if number not in used or random.random() < 0.1]
-        return recipe
 
 
 def _least(size):
@@ -244,7 +119,8 @@ def bias(d, x):
 
 def reduce(d, x):
     axes, keep = tuple(d.random.sample(range(x.ndim), d.choice([1, 1, d.axis(x) + 1]))), d.choice([True, False])
-    name = d.choice(["sum", "mean", "std"]) if all(at_most(1, x.shape[axis]) for axis in axes) else "sum"
+    spread = "var" if d.differentiated else "std"  # whose slope, among equal values, is all rounding error
+    name = d.choice(["sum", "mean", spread]) if all(at_most(1, x.shape[axis]) for axis in axes) else "sum"
     return lambda x: getattr(x, name)(axes, keep), x
 
 
@@ -395,7 +271,7 @@ def convolution(d, x):
         )
     convolve = getattr(nn, f"conv{'_transpose' * (style == 'transposed')}{rank}d")
     scale, b = (channels // groups * product(sizes)) ** -0.5, d.choice([None, d.weight(outputs)])
-    if d.random.random() < 0.15:
+    if d.random.random() < (0.5 if d.differentiated else 0.15):
         return lambda x, w: convolve(x, w, b, **options) * scale, x, d.input(shape)
     w = d.weight(*shape) * np.float32(scale)
     return lambda x: convolve(x, mt.tensor(w, x.dtype), b, **options), x
@@ -468,7 +344,9 @@ def control(d, x):
         if style == 0:
             return mt.cond(count > 1, body, lambda value: value if feedback else body(-value), first)
         init = first, body(first) if reverse else mt.zeros_like(body(first))
-        if style == 1:
+        if style == 1 and d.differentiated:  # a while loop has no gradient
+            carry, _ = mt.scan(lambda c, i: (mt.cond(i < 0, lambda c: step(c, i)[0], lambda c: c, c), ()), init, turns)
+        elif style == 1:
             _, carry = mt.while_loop(
                 lambda c: c[0] < count, lambda c: (c[0] + 1, step(c[1], -(c[0] % 2))[0]), (0, init)
             )
@@ -485,3 +363,13 @@ MOVES = (*EXACT_MOVES, unary, binary, binary, bias, reduce, reduce, normalise, l
 MOVES += (running, update, convolution, by_channel, pooling, control)
 IMAGE_MOVES = (convolution, convolution, convolution, by_channel, by_channel, pooling, unary, binary, pad, concat)
 UPDATE_MOVES = (update, update, window, control, control, unary, binary)
+SCALAR_MOVES = (unary, binary, bias, broadcast)
+
+
+def repertoire(random, images):
+    """The moves of one graph. One that has only a few kinds meets their rare combinations."""
+    if images:
+        return [*IMAGE_MOVES, *random.sample(MOVES, 3)]
+    if random.random() < 0.2:
+        return [*UPDATE_MOVES, *random.sample(MOVES, 3)]
+    return random.choice([MOVES, [permute, reshape, *random.sample(MOVES, 2)], [unary, *random.sample(MOVES, 4)]])

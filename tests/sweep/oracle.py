@@ -1,0 +1,84 @@
+"""What a random graph should give: its results and gradients in eager float64, and how far a program may stray.
+
+The tolerance comes from the graph itself. The oracle runs again with an error of float32's size added after each
+inexact step, and after each step of the way back, and a program may stray a small multiple of how far those runs do.
+"""
+
+import numpy as np
+
+import monotensor as mt
+from monotensor.tensors.dispatch import TRANSFORM
+from monotensor.tensors.tracer import Tracer
+
+_EPSILON, _TINY = float(np.finfo("float32").eps), float(np.finfo("float32").tiny)
+_MARGIN = 16  # a step may be a few ulp off, and the disturbed runs may happen to stay close
+_RUNS = 3
+_GRADIENT_RUNS = 12  # a gradient jumps at a corner, and only some runs cross the one that the program has
+_ROUGHNESS = {"convolution": 4}  # Winograd's transforms lose a few bits
+
+
+def _largest(x):
+    return np.abs(x).max(initial=0)
+
+
+def _scale(x, count):
+    """How large the sums are that make `count` numbers of `x`. Those of n terms wander to sqrt(n) times a term."""
+    return max(_largest(x), np.linalg.norm(x.ravel()) / max(count, 1) ** 0.5)
+
+
+def _on_the_way_back(x, change):
+    """The same value, whose gradient goes through `change`."""
+    same = mt.custom_vjp(lambda x: x)
+    same.defvjp(lambda x: (x, None), lambda _, g: (change(g),))
+    return same(x) if x.dtype.kind == "f" else x
+
+
+class _Noise:
+    def __init__(self, rng):
+        self.rng = rng
+
+    def added(self, x, size):
+        amounts = self.rng.uniform(-0.5, 0.5, x.shape)
+        return x + np.asarray(_EPSILON * size * (amounts + np.copysign(0.5, amounts)))
+
+    def step(self, name, function, operands, exact):
+        transform, roughness = TRANSFORM.get(), _ROUGHNESS.get(name, 1)
+        if transform and any(isinstance(each, Tracer) for each in transform.stack()):
+            return function(*operands)  # a scan of no steps traces its body to learn the shapes
+        floats, arrived = [x.numpy() for x in operands if x.dtype.kind == "f"], []
+
+        def leaving(g):
+            # Its terms are the gradient that arrived, times slopes as large as 1 or as an operand.
+            slope = 1 if exact else max(1, *map(_largest, floats))
+            return self.added(g, roughness * max(_largest(g.numpy()), slope * _scale(arrived[0].numpy(), g.size)))
+
+        value = function(*[_on_the_way_back(x, leaving) for x in operands] if transform else operands)
+        if not exact:
+            value = self.added(value, roughness * max(_scale(x, value.size) for x in (value.numpy(), *floats)))
+        return _on_the_way_back(value, lambda g: arrived.append(g) or g) if transform else value
+
+
+class Oracle:
+    def __init__(self, recipe, arrays, rng):
+        inputs = [mt.tensor(x, "float64" if x.dtype.kind == "f" else None) for x in arrays]
+        self._disturbed = lambda: recipe(*inputs, noise=_Noise(rng))
+        self._forward, self._strays = len(recipe.outputs), []
+        self.expected = [x.numpy() for x in recipe(*inputs)]
+
+    def allowed(self, number, runs):
+        """The error that a result may have, going by some disturbed runs."""
+        while len(self._strays) < runs:
+            pairs = zip(self._disturbed(), self.expected, strict=True)
+            self._strays.append([_largest(x.numpy() - want) for x, want in pairs])
+        return _MARGIN * max((strays[number] for strays in self._strays[:runs]), default=0) + _TINY
+
+    def check(self, results, where):
+        for number, (got, want) in enumerate(zip(results, self.expected, strict=True)):
+            kind, most = ("result", _RUNS) if number < self._forward else ("gradient", _GRADIENT_RUNS)
+            label = f"{kind} {number} {where}"
+            assert (got.dtype, got.shape) == (np.float32, want.shape), f"{label} is {got.dtype}{got.shape}"
+            error = _largest(got - want)
+            close = any(error <= self.allowed(number, runs) for runs in range(most + 1))  # the first is usually enough
+            assert close, (
+                f"{label} is off by {error:.3g}, not {self.allowed(number, most):.3g}, in {_largest(want):.3g}"
+            )
