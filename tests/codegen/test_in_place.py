@@ -1,7 +1,6 @@
 """`State` is updated in place, in one pass, and neither a reader nor a failed call can tell."""
 
 import random
-import re
 import threading
 
 import numpy as np
@@ -12,10 +11,6 @@ import monotensor as mt
 from monotensor import nn, optim
 
 START = np.arange(36, dtype=np.float32).reshape(6, 6) / 36
-
-
-def kinds(fast):
-    return re.findall(r"^ +kernel\d+  (\w+)", fast.explain(), re.MULTILINE)
 
 
 def workspace(fast):
