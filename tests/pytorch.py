@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 
 import monotensor as mt
+from tests.draws import normal
 from tests.libraries import library
 from tests.paths import EAGER, assert_matches, map_leaves
 
@@ -13,10 +14,6 @@ def torch_module():
     torch = library("torch")
     torch.manual_seed(0)
     return torch
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype("float32")
 
 
 def copy_state(theirs, ours):

@@ -16,6 +16,7 @@ from monotensor.codegen.target import AVX2, AVX512, NAMED, for_products, with_do
 from monotensor.tensors.quantization import PRECISIONS, dequantized
 from tests.artifacts.emulated import EmulatedPath, built, need_programs
 from tests.artifacts.programs import imported
+from tests.draws import normal
 from tests.guard_pages import call_guarded
 
 ERRORS = {"float16": 2e-3, "bfloat16": 2e-2, "int8-weights": 2e-2, "int8": 4e-2, "int4": 0.25}  # of the largest result
@@ -36,10 +37,6 @@ CHIPS = [
         )
     ],
 ]
-
-
-def normal(*shape):
-    return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
 def error(got, want):

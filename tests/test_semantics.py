@@ -11,15 +11,12 @@ import pytest
 import monotensor as mt
 from monotensor import nn
 from monotensor.testing import references as ref
+from tests.draws import normal
 from tests.guard_pages import call_guarded
 from tests.paths import assert_matches
 
 inf, nan = np.inf, np.nan
 f32, i32, i64 = (partial(np.array, dtype=dtype) for dtype in ("float32", "int32", "int64"))
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype("float32")
 
 
 def assert_all(results, expected, tolerance=0, scale=0.0):

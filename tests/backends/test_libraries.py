@@ -8,11 +8,8 @@ import pytest
 
 import monotensor as mt
 from monotensor import nn, optim
+from tests.draws import normal
 from tests.libraries import library
-
-
-def normal(*shape):
-    return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
 def small_model():

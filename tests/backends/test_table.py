@@ -11,13 +11,10 @@ from monotensor import nn
 from monotensor.backends.ndarray import random
 from monotensor.tensors.ops import OPS
 from monotensor.testing import references as ref
+from tests.draws import normal
 from tests.paths import assert_matches
 
 BACKEND = mt.NdArray()
-
-
-def normal(*shape):
-    return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
 def spoilt(array):

@@ -7,7 +7,8 @@ from typer.testing import CliRunner
 
 from monotensor import cli
 from tests.artifacts.programs import imported
-from tests.io.onnx.graphs import assert_same, model, normal
+from tests.draws import normal
+from tests.io.onnx.graphs import assert_same, model
 
 AWKWARD = 'a*/b"c:0'
 

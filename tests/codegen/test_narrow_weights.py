@@ -5,20 +5,13 @@ import pytest
 
 import monotensor as mt
 from monotensor import nn
-
-
-def normal(*shape):
-    return np.random.default_rng(shape).standard_normal(shape).astype(np.float32)
+from tests.draws import normal
 
 
 def error(got, want):
     got, want = (np.asarray(x).astype(np.float64) for x in (got, want))
     assert got.shape == want.shape
     return np.linalg.norm(got - want) / np.linalg.norm(want)
-
-
-def weight_bytes(fast):
-    return int(fast.explain().split(" bytes of weights")[0].rpartition(" ")[2].replace(",", ""))
 
 
 def integer_products(fast):
@@ -45,14 +38,14 @@ def test_a_matrix_is_stored_once_as_bytes(use):
     fast = mt.specialize(lambda x: function(w, x), mt.Spec(spec), precision="int8")
     assert error(fast(x), function(w, mt.tensor(x))) < 0.02
     assert integer_products(fast) == 1
-    assert weight_bytes(fast) < 1.2 * w.size
+    assert fast.metadata()["weight_bytes"] < 1.2 * w.size
 
 
 def test_a_slice_of_a_table_does_not_keep_the_table_in_float32():
     table, ids = mt.tensor(normal(128, 64)), np.array([5, 99])
     fast = mt.specialize(lambda ids: table[ids] + table[:2], ids, precision="int8")
     assert error(fast(ids), table[ids] + table[:2]) < 0.01
-    assert weight_bytes(fast) < 1.2 * table.size
+    assert fast.metadata()["weight_bytes"] < 1.2 * table.size
 
 
 @pytest.mark.parametrize(("channels", "size", "padding"), [(3, 3, 1), (8, 1, 0)])
@@ -81,7 +74,7 @@ def test_a_quantised_16_bit_model_keeps_its_type_and_its_bytes(dtype):
     fast = mt.specialize(small, ids)
     assert fast(ids).dtype == small(ids).dtype == model(ids).dtype
     assert max(error(fast(ids), model(ids)), error(small(ids), model(ids))) < 0.02
-    assert weight_bytes(fast) < 1.2 * 128 * 64
+    assert fast.metadata()["weight_bytes"] < 1.2 * 128 * 64
 
 
 @pytest.mark.parametrize("layer", [nn.LSTM, nn.GRUCell])

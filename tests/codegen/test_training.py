@@ -12,11 +12,8 @@ import monotensor as mt
 from benchmarks import models
 from benchmarks.training_steps import TUNED, jitted, pytorch
 from monotensor import nn, optim
+from tests.draws import normal
 from tests.pytorch import torch_module
-
-
-def normal(*shape):
-    return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
 def gradients_of(model):

@@ -5,8 +5,9 @@ import pytest
 
 import monotensor as mt
 from monotensor import nn
+from tests.draws import normal
 from tests.paths import assert_matches
-from tests.pytorch import assert_agree, normal, twins
+from tests.pytorch import assert_agree, twins
 
 PLAIN = "ReLU ReLU6 LeakyReLU PReLU ELU CELU SELU GELU SiLU Mish Softplus LogSigmoid Softsign Sigmoid Tanh"
 PLAIN += " Hardtanh Hardsigmoid Hardswish Hardshrink Softshrink Tanhshrink"

@@ -5,7 +5,8 @@ import pytest
 
 import monotensor as mt
 from monotensor import nn
-from tests.pytorch import assert_agree, copy_state, normal, torch_module, twins
+from tests.draws import normal
+from tests.pytorch import assert_agree, copy_state, torch_module, twins
 
 
 def _hidden(*shape):

@@ -6,7 +6,8 @@ import pytest
 import monotensor as mt
 from monotensor import nn
 from monotensor.testing.references import log_softmax, sigmoid, softmax
-from tests.pytorch import assert_agree, normal, torch_module, twins
+from tests.draws import normal
+from tests.pytorch import assert_agree, torch_module, twins
 
 X, Y, SIGNS = normal(7, 19) * 3, normal(7, 19, seed=1), np.float32([1, -1, -1, 1, 1, -1, 1])
 LABELS, WEIGHT = np.array([3, 18, -100, 0, 3, 7, 11]), abs(normal(19))

@@ -5,7 +5,8 @@ import pytest
 
 import monotensor as mt
 from monotensor import nn
-from tests.pytorch import assert_agree, normal, torch_module, twins
+from tests.draws import normal
+from tests.pytorch import assert_agree, torch_module, twins
 
 OPTIONS = [{}, {"num_layers": 2, "bidirectional": True, "batch_first": True, "dropout": 0.5}, {"bias": False}]
 LAYERS = [(name, options) for name in ("RNN", "GRU", "LSTM") for options in OPTIONS]

@@ -7,9 +7,10 @@ import pytest
 
 import monotensor as mt
 from monotensor import nn
+from tests.draws import normal
 from tests.gpus import WHOLE
 from tests.paths import EAGER, TARGETS, Path, assert_matches
-from tests.pytorch import assert_agree, normal, torch_module
+from tests.pytorch import assert_agree, torch_module
 
 pytestmark = pytest.mark.full
 

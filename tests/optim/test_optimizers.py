@@ -9,8 +9,9 @@ import pytest
 
 import monotensor as mt
 from monotensor import nn, optim
+from tests.draws import normal
 from tests.paths import assert_matches
-from tests.pytorch import normal, torch_module
+from tests.pytorch import torch_module
 
 SHAPES = {"weight": (5, 19), "bias": (5,), "scale": ()}
 RULES = [

@@ -5,7 +5,8 @@ import pytest
 
 import monotensor as mt
 from monotensor import nn, optim
-from tests.pytorch import normal, torch_module
+from tests.draws import normal
+from tests.pytorch import torch_module
 
 pytestmark = pytest.mark.full
 

@@ -12,8 +12,9 @@ import monotensor as mt
 from monotensor import nn
 from monotensor.cli import app
 from monotensor.runtime.artifact import Artifact
+from tests.draws import normal
 from tests.paths import COMPILED, EAGER, GPU_COMPILED, assert_matches
-from tests.pytorch import leaves, normal
+from tests.pytorch import leaves
 
 # Loops are the same on every target, so the quick run has one compiled path.
 _COMPILED = [pytest.param(x, id=str(x), marks=() if x is COMPILED[-1] else pytest.mark.full) for x in COMPILED]

@@ -10,8 +10,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import monotensor as mt
 from monotensor import nn
 from monotensor.tensors.plans import PATIENCE
+from tests.draws import normal
 from tests.paths import COMPILED
-from tests.pytorch import normal
 
 X = np.float32([0.5, -1.5, 2])
 INF = np.inf

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import monotensor as mt
 from monotensor import nn
-from tests.pytorch import normal
+from tests.draws import normal
 
 A, B = normal(3, 4), normal(4, 3, seed=1)
 

@@ -33,10 +33,6 @@ def one_node(kind, inputs, outputs=1, opset=20, constant=(), **attributes):
     return proto, list(given.values())
 
 
-def normal(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
-
-
 def reference(proto, *arrays):
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read as it is imported
     import onnxruntime

@@ -8,11 +8,8 @@ from benchmarks import models
 from monotensor import nn
 from monotensor.testing import all_cases
 from monotensor.testing.comparison import check_result
+from tests.draws import normal
 from tests.libraries import library
-
-
-def normal(*shape):
-    return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
 def exported(function, *specs, **options):

@@ -10,7 +10,8 @@ import pytest
 
 import monotensor as mt
 from monotensor.transforms.tracing import trace
-from tests.io.onnx.graphs import assert_same, model, normal
+from tests.draws import normal
+from tests.io.onnx.graphs import assert_same, model
 
 X, WEIGHT = normal(2, 40), normal(40, 30)
 

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import monotensor as mt
-from tests.io.onnx.graphs import assert_agrees, assert_same, model, normal, reference
+from tests.draws import normal
+from tests.io.onnx.graphs import assert_agrees, assert_same, model, reference
 
 i64 = np.int64
 NUMBERS = {"zero": i64(0), "one": i64(1), "two": i64(2), "first": i64([0]), "second": i64([1]), "rest": i64([-1])}

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import monotensor as mt
-from tests.io.onnx.graphs import assert_same, normal, one_node, reference
+from tests.draws import normal
+from tests.io.onnx.graphs import assert_same, one_node, reference
 
 MS = "com.microsoft."
 f32, i32, i64 = np.float32, np.int32, np.int64

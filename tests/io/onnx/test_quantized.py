@@ -5,15 +5,12 @@ import onnx
 import pytest
 
 import monotensor as mt
-from tests.io.onnx.graphs import assert_agrees, model, normal, one_node, reference
+from tests.draws import normal
+from tests.io.onnx.graphs import assert_agrees, model, one_node, reference
 
 
 def integers(*shape):
     return np.random.default_rng(shape).integers(0, 256, shape, np.uint8)
-
-
-def weight_bytes(fast):
-    return int(fast.explain().split(" bytes of weights")[0].rpartition(" ")[2].replace(",", ""))
 
 
 X = (integers(2, 3, 4, 4), np.float32(0.03), np.uint8(120))
@@ -57,7 +54,7 @@ def test_blocks_with_zero_points_stay_narrow(bits):
     weights = integers(columns, blocks, 8 * bits), normal(columns * blocks) / 999, integers(columns, blocks * bits // 8)
     sizes = {"K": depth, "N": columns, "bits": bits, "block_size": 64}
     proto, arrays = one_node("com.microsoft.MatMulNBits", (normal(3, depth), *weights), constant=(1, 2, 3), **sizes)
-    assert weight_bytes(assert_agrees(proto, arrays)) < depth * columns * (bits + 1.5) / 8
+    assert assert_agrees(proto, arrays).metadata()["weight_bytes"] < depth * columns * (bits + 1.5) / 8
 
 
 def test_a_table_and_a_matrix_with_a_zero_point_stay_bytes():
@@ -68,4 +65,4 @@ def test_a_table_and_a_matrix_with_a_zero_point_stay_bytes():
         y = MatMul(rows, weight)
     }"""
     proto = model(text, t=integers(100, 32), w=integers(32, 64), scale=np.float32(0.002), zero=np.uint8(40))
-    assert weight_bytes(assert_agrees(proto, [np.array([3, 99, -1])])) < 1.2 * 32 * (100 + 64)
+    assert assert_agrees(proto, [np.array([3, 99, -1])]).metadata()["weight_bytes"] < 1.2 * 32 * (100 + 64)
