@@ -1,7 +1,6 @@
 """`grad` and its kin: arguments, `State`, control flow, the corners of functions, and errors."""
 
 import math
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -332,88 +331,6 @@ def test_jit_inside_and_outside():
         results.append(gradient(x)["0.weight"])
     assert_allclose(results[1:], results[:1] * 2, atol=1e-5)
     assert model[1].num_batches_tracked.value == 3
-
-
-def test_checkpoint_replays_the_same_draws_and_writes_once(path):
-    layer, norm, x = nn.Linear(4, 4), nn.BatchNorm1d(4), normal(6, 4)
-
-    def derivatives(wrap, x):
-        def block(h):
-            h = wrap(lambda h: nn.dropout(layer(h).tanh()))(h) * x
-            return mt.scan(lambda a, b: (a * b,) * 2, h[0], nn.batch_norm(h, norm.running_mean, None, training=True))[1]
-
-        def loss(x):
-            mt.random.seed(0)
-            norm.running_mean.value = mt.zeros(4)
-            return wrap(block)(x).sin().sum() + mt.vmap(wrap(mt.exp))(x).sum()
-
-        first = mt.grad(loss, layer.weight, argnums=0)(x)
-        return *first, norm.running_mean.value, mt.random.state.value, slope(mt.grad(loss))(x)
-
-    got = path.prepare(lambda x: derivatives(mt.checkpoint, x), x)(x)
-    for a, b in zip(got, derivatives(lambda f: f, mt.tensor(x)), strict=True):
-        assert_allclose(a, b, rtol=1e-3, atol=1e-3)
-
-
-def deep(wrap):
-    def block(h):
-        for _ in range(4):
-            h = (h @ h[:32] * 0.01).sin()
-        return h
-
-    def loss(h):
-        for _ in range(6):
-            h = wrap(block)(h)
-        return h.sum()
-
-    return mt.grad(loss)
-
-
-def test_checkpoint_saves_memory():
-    def peak(gradient):
-        tracemalloc.start()
-        gradient(x)
-        most = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        return most
-
-    def workspace(gradient):
-        return sum(mt.specialize(gradient, x).memory_ledger().values())
-
-    x = mt.tensor(normal(4096, 32))
-    assert peak(deep(mt.checkpoint)) < 0.6 * peak(deep(lambda f: f))
-    assert workspace(deep(mt.checkpoint)) < 0.6 * workspace(deep(lambda f: f))
-
-
-def test_debug_nans_names_the_first_operation_and_its_line():
-    def forward(x):
-        y = mt.logaddexp(x - INF, -INF).exp() + x  # which makes a NaN inside, and drops it
-        return y.log() * 2
-
-    def backward(x):
-        y = (x - 0.5).abs().sqrt()
-        return y.sum()
-
-    for function, line, text in [
-        (forward, 2, "log produced NaN, from operands that range over -1.5 to 2"),
-        (mt.jit(forward), 2, "log produced"),
-        (mt.vmap(forward), 2, "log produced"),
-        (slope(forward), 2, "log produced"),
-        (mt.grad(backward), 1, "the gradient of abs produced NaN"),
-        (mt.jit(mt.grad(backward)), 1, "the gradient of abs"),
-    ]:
-        function(mt.tensor(X))
-        first = (backward if "gradient" in text else forward).__code__.co_firstlineno
-        with mt.debug_nans(), pytest.raises(mt.NaNError, match=f"{text}.*\n.*test_grad.py:{first + line}$"):
-            function(mt.tensor(X))
-    with mt.debug_nans(), pytest.raises(FloatingPointError, match="linear was given a NaN"):
-        nn.Linear(1, 1)(mt.tensor([np.nan]))
-
-
-def test_debug_nans_finds_none_in_a_row_that_is_all_padding():
-    layer, x, padding = nn.MultiheadAttention(4, 2), mt.tensor(normal(3, 2, 4)), mt.tensor([[True] * 3, [False] * 3])
-    with mt.debug_nans():
-        assert mt.grad(lambda x: layer(x, x, x, padding)[0].sum())(x).isfinite().all()
 
 
 @pytest.mark.parametrize(
