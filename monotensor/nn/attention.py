@@ -6,7 +6,7 @@ from typing import Any
 from monotensor.nn import init
 from monotensor.nn.checks import check_fraction, check_positive, check_shape
 from monotensor.nn.dropout import dropout
-from monotensor.nn.layers import Linear, _value, linear
+from monotensor.nn.layers import Linear, linear, value_of
 from monotensor.runtime.errors import DTypeError, ShapeError
 from monotensor.tensors.dispatch import Transform
 from monotensor.tensors.dtypes import Bool, Float, kind_of
@@ -182,7 +182,7 @@ class MultiheadAttention(Module):
 
     def _project(self, given: list[AnyTensor]) -> list[AnyTensor]:
         """Queries, keys and values. Neighbours that come from one tensor come from one product."""
-        joined, bias, edges = _value(self.in_proj_weight), _value(self.in_proj_bias), self._edges
+        joined, bias, edges = value_of(self.in_proj_weight), value_of(self.in_proj_bias), self._edges
         starts = [at for at in range(3) if at == 0 or joined is None or given[at] is not given[at - 1]]
         parts: list[AnyTensor] = []
         for start, stop in zip(starts, [*starts[1:], 3], strict=True):

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from monotensor.nn import init
 from monotensor.nn.checks import check_choice
-from monotensor.nn.layers import _value
+from monotensor.nn.layers import value_of
 from monotensor.nn.padding import MODES, pad_last
 from monotensor.nn.spatial import PerAxis, batched, by_channel, per_axis, with_rank
 from monotensor.runtime.errors import ShapeError
@@ -169,7 +169,7 @@ class _Conv(Filters):
         padding = self.padding
         if self.padding_mode != "zeros":
             x, padding = pad_last(type(self).__name__, as_tensor(x), self._widths(), self.padding_mode), 0
-        weight, bias = self.weight.value, _value(self.bias)
+        weight, bias = self.weight.value, value_of(self.bias)
         return conv(self.rank, self.weight.meets(x), weight, bias, self.stride, padding, self.dilation, self.groups)
 
 
@@ -213,7 +213,7 @@ class _ConvTranspose(Filters):
 
     def forward(self, x: Tensor[B, D], output_size: Sequence[Size] | None = None) -> Tensor[B, D]:
         """`output_size` picks one of the sizes that a convolution with this stride maps to the size of `x`."""
-        weight, bias, rank = self.weight.value, _value(self.bias), self.rank
+        weight, bias, rank = self.weight.value, value_of(self.bias), self.rank
         extras = self.output_padding if output_size is None else [step - 1 for step in self.stride]
         result = conv_transpose(rank, x, weight, bias, self.stride, self.padding, extras, self.groups, self.dilation)
         if output_size is None:

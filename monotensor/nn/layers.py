@@ -26,7 +26,7 @@ def linear(x: Tensor[B, D], weight: Tensor[B, Any], bias: Tensor[B, Any] | None 
     return product if bias is None else product + bias
 
 
-def _value(parameter: State | None) -> Tensor[Any, Any] | None:
+def value_of(parameter: State | None) -> Tensor[Any, Any] | None:
     return None if parameter is None else parameter.value
 
 
@@ -40,7 +40,7 @@ class Linear(Module):
         self.bias = init.uniform((out_features,), bound) if bias else None
 
     def forward(self, x: Tensor[B, D]) -> Tensor[B, D]:
-        return linear(self.weight.meets(x), self.weight.value, _value(self.bias))
+        return linear(self.weight.meets(x), self.weight.value, value_of(self.bias))
 
 
 def _padding_row(padding_idx: int | None, rows: int) -> int | None:
@@ -92,4 +92,4 @@ class LayerNorm(Module):
         self.bias = Param(zeros(normalized_shape)) if elementwise_affine and bias else None
 
     def forward(self, x: Tensor[B, D]) -> Tensor[B, D]:
-        return layer_norm(x, self.normalized_shape, _value(self.weight), _value(self.bias), self.eps)
+        return layer_norm(x, self.normalized_shape, value_of(self.weight), value_of(self.bias), self.eps)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar, TypeAlias
 
-from monotensor.nn.layers import _value
+from monotensor.nn.layers import value_of
 from monotensor.nn.spatial import batched, by_channel
 from monotensor.runtime.errors import DTypeError, ShapeError
 from monotensor.tensors.backend import Backend
@@ -184,7 +184,7 @@ class _ChannelNorm(Module):
 
     def _operands(self) -> tuple[Running, Running, AnyTensor | None, AnyTensor | None, bool]:
         measures = self.running_mean is None or self.training
-        return self.running_mean, self.running_var, _value(self.weight), _value(self.bias), measures
+        return self.running_mean, self.running_var, value_of(self.weight), value_of(self.bias), measures
 
 
 class _BatchNorm(_ChannelNorm):
@@ -237,7 +237,7 @@ class GroupNorm(Module):
         self.bias = Param(zeros(num_channels)) if affine and bias else None
 
     def forward(self, x: Tensor[B, D]) -> Tensor[B, D]:
-        return group_norm(x, self.num_groups, _value(self.weight), _value(self.bias), self.eps)
+        return group_norm(x, self.num_groups, value_of(self.weight), value_of(self.bias), self.eps)
 
 
 class RMSNorm(Module):
@@ -250,7 +250,7 @@ class RMSNorm(Module):
         self.weight = Param(ones(normalized_shape)) if elementwise_affine else None
 
     def forward(self, x: Tensor[B, D]) -> Tensor[B, D]:
-        return rms_norm(x, self.normalized_shape, _value(self.weight), self.eps)
+        return rms_norm(x, self.normalized_shape, value_of(self.weight), self.eps)
 
 
 class BatchNorm1d(_BatchNorm):

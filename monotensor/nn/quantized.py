@@ -10,7 +10,7 @@ from typing import Any, TypeVar, final
 
 from monotensor.nn.attention import MultiheadAttention
 from monotensor.nn.convolution import Filters
-from monotensor.nn.layers import Embedding, Linear, _value
+from monotensor.nn.layers import Embedding, Linear, value_of
 from monotensor.nn.recurrent import Recurrence
 from monotensor.runtime.errors import DTypeError, OptionError, TraceError
 from monotensor.tensors.backend import Backend
@@ -66,7 +66,7 @@ class QuantizedWeight(Module):
         values = self.values.value
         if self._form.element == "int4":
             values = stack([values << 4 >> 4, values >> 4], -1).flatten(1)[:, : self._depth]
-        weight = from_rows(restored(values, _value(self.scales), self._form.group), self._shape)
+        weight = from_rows(restored(values, value_of(self.scales), self._form.group), self._shape)
         return (weight.T if self._outputs else weight).astype(self._dtype)
 
     @value.setter
@@ -88,7 +88,7 @@ class QuantizedWeight(Module):
         axes = len(self._shape) - 1
         if kind_of(x.dtype) is not Float or x.ndim < axes:
             return x
-        return rounded(x, self._form, axes, _value(self.limits)).astype(x.dtype)
+        return rounded(x, self._form, axes, value_of(self.limits)).astype(x.dtype)
 
 
 def _weights(layer: object) -> Iterator[tuple[State, int, bool]]:

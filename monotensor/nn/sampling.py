@@ -8,7 +8,7 @@ from typing import Any
 
 from monotensor.nn.checks import check_choice, check_shape
 from monotensor.nn.convolution import Filters, checked_filters, conv2d
-from monotensor.nn.layers import _value
+from monotensor.nn.layers import value_of
 from monotensor.nn.pooling import pooled_axes
 from monotensor.nn.resizing import as_index, taps_around
 from monotensor.nn.spatial import PerAxis, along, per_axis
@@ -147,5 +147,5 @@ class DeformConv2d(Filters):
     rank = 2
 
     def forward(self, x: Tensor[B, D], offset: Tensor[B, D], mask: Tensor[B, D] | None = None) -> Tensor[B, D]:
-        weight, bias = self.weight.value, _value(self.bias)
+        weight, bias = self.weight.value, value_of(self.bias)
         return deform_conv2d(x, offset, weight, bias, self.stride, self.padding, self.dilation, mask)
