@@ -81,6 +81,7 @@ CALLS = {
         xp.expand_dims(x, axis=-1),
     ),
     "unique": lambda xp, x, n: (xp.sort(xp.unique_counts(x).counts), xp.unique_values(x)[:0], *xp.unique_all(n)),
+    "inverse": lambda xp, x, n: (xp.take(*xp.unique_inverse(n)),),
     "sorter": lambda xp, x, n: (xp.searchsorted(n, n, side="right", sorter=xp.argsort(n)),),
     "making": lambda xp, x, n: (
         xp.full_like(n, 3),
