@@ -98,6 +98,10 @@ class Entry:
     def _raise_if_failed(self, code: int) -> None:
         if code == status.INDEX_OUT_OF_RANGE:
             raise BoundsError(f"an index, or attention's kv_length, is out of range in {self._signature['name']}")
+        if code == status.TOO_LARGE:
+            raise MemoryError(
+                f"{self._signature['name']} sorts too long an axis of run-time size; give it a fixed size"
+            )
         if code == status.KERNEL_FAILED:
             raise BackendError(f"a kernel raised an exception in {self._signature['name']}; an eager call shows which")
 

@@ -52,7 +52,8 @@ class _Rows:
     def tasks(self, pieces: Size) -> Iterator[tuple[Place, Size, Size]]:
         """A loop over each piece of each row. It gives the row, the number of its group of rows, and the piece."""
         k, plan, axes = self.k, self.plan, self.kernel.axes
-        if self.coder.positional and bounds(plan.length)[1] > 1 << self.coder.position_bits:
+        longest = min(bounds(plan.length)[1], 2**63 - 1)  # the bound of a product of sizes may be beyond any word
+        if self.coder.positional and longest > 1 << self.coder.position_bits:
             with k.when(k.size(plan.length, int64) > 1 << self.coder.position_bits):
                 k.fail(TOO_LARGE)
         with task_grid(k, (plan.groups, pieces)) as (group, piece):
