@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 
 from monotensor.codegen.kernels.assemble import assemble, draft_of
 from monotensor.codegen.kernels.drafts import Draft, Numbering
@@ -62,8 +63,9 @@ class Cut:
         undoable: Sequence[Node] = (),
         vetted: Sequence[Node] = (),
     ) -> None:
-        self._vetted = vetted
+        self._vetted = set(vetted)
         self.graph = _with_own_outputs(graph)
+        self._outputs = set(self.graph.outputs)
         self._fusion, self._numbers, self._precedence = fuse(self.graph, bindings), Numbering(), Precedence()
         self._units: dict[int, Draft | Node | Check] = {}
         self._writers, self._readers = defaultdict[int, list[int]](list), defaultdict[int, list[int]](list)
@@ -84,13 +86,13 @@ class Cut:
             old: unit.group.target
             for number, unit in enumerate(order)
             if isinstance(unit, Draft) and (old := unit.copied) is not None
-            if last_use.get(old) == number and old.op is not CONSTANT and old not in self.graph.outputs
+            if last_use.get(old) == number and old.op is not CONSTANT and old not in self._outputs
         }
-        direct = self._overwritten.values()
+        direct, undone = set(self._overwritten.values()), set(undoable)
         self.in_place = {
             new
             for new, old in (renewed or {}).items()
-            if self.graph.outputs[new] in direct or (self.graph.outputs[new] in undoable and self.inherits(old, new))
+            if self.graph.outputs[new] in direct or (self.graph.outputs[new] in undone and self.inherits(old, new))
         }
 
     def inherits(self, given: int, result: int) -> bool:
@@ -132,7 +134,7 @@ class Cut:
             return
         sources = sorted({x for buffer in draft.reads for x in self._writers[buffer]}, reverse=True)
         sharers = sorted({x for buffer in draft.reads | draft.written for x in self._readers[buffer][-_NEIGHBOURS:]})
-        nearby = list(self._units)[-_NEIGHBOURS:] if repeated else []
+        nearby = list(islice(reversed(self._units), _NEIGHBOURS))[::-1] if repeated else []
         for other in dict.fromkeys(sources + sharers[::-1] + nearby):
             partner = self._units[other]
             if other == number or not isinstance(partner, Draft) or not is_open(partner):
@@ -175,14 +177,19 @@ class Cut:
         if not isinstance(unit, Draft):
             return unit, unit.operands if isinstance(unit, Node) else ()
         nodes = self._numbers.nodes
-        needed = [x for x in unit.writes if self._readers[x.buffer] or nodes[x.buffer] in self.graph.outputs]
+        needed = [x for x in unit.writes if self._readers[x.buffer] or nodes[x.buffer] in self._outputs]
         unit = replace(unit, writes=tuple(needed) or unit.writes)
-        overwritten = {old: new for old, new in self._overwritten.items() if self._numbers[new] in unit.written}
-        kernel, buffers = assemble(unit, lambda n: overwritten.get(nodes[n], nodes[n]), with_scratch)
+        written = unit.written
+
+        def node_in(buffer: int) -> Node:
+            new = self._overwritten.get(nodes[buffer])
+            return new if new is not None and self._numbers[new] in written else nodes[buffer]
+
+        kernel, buffers = assemble(unit, node_in, with_scratch)
         return Launch(kernel, (), buffers[0], unit.fused, self._fusion.stored[buffers[0]]), buffers
 
 
-def _may_fail(unit: Draft | Node | Check, vetted: Sequence[Node]) -> bool:
+def _may_fail(unit: Draft | Node | Check, vetted: Container[Node]) -> bool:
     if isinstance(unit, Draft):
         group, stored_by = unit.group, variables(unit.group.store)
         checked = group.target.operands[2] if group.indirect and group.target in vetted else None

@@ -1,9 +1,9 @@
 """The memory plan: values whose lifetimes are disjoint share a slot of the workspace."""
 
-from bisect import bisect, insort
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, reduce
+from operator import or_
 from typing import Generic, TypeVar
 
 from monotensor.codegen.target import ALIGNMENT
@@ -38,22 +38,43 @@ class Slot(Generic[T]):
     """A stretch of the workspace, as long as the largest value that it ever holds."""
 
     items: list[T] = field(default_factory=list)
-    lives: list[tuple[int, int]] = field(default_factory=list)  # the first and last step of each item, sorted
     needs: list[Size] = field(default_factory=list)  # the sizes of which none is known to cover another
 
-    def is_free(self, life: tuple[int, int]) -> bool:
-        at = bisect(self.lives, life)
-        return (at == 0 or self.lives[at - 1][1] < life[0]) and (at == len(self.lives) or life[1] < self.lives[at][0])
-
-    def take(self, item: T, size: Size, life: tuple[int, int]) -> None:
+    def take(self, item: T, size: Size) -> None:
         self.items.append(item)
-        insort(self.lives, life)
         if not any(_covers(need, size) for need in self.needs):
             self.needs = [*(need for need in self.needs if not _covers(size, need)), size]
 
     @property
     def size(self) -> Size:
         return aligned(reduce(unproved_maximum, self.needs))
+
+
+class _Bookings:
+    """Which slots are taken during which steps: a binary tree over the steps, with one bit for each slot.
+
+    A life meets another if that holds its first step, or starts within it.
+    """
+
+    def __init__(self, steps: int) -> None:
+        self._steps, self._holding, self._starting = steps, [0] * (2 * steps), [0] * (2 * steps)
+
+    def _covering(self, first: int, last: int) -> Iterator[int]:
+        low, high = first + self._steps, last + self._steps + 1
+        while low < high:
+            yield from [low] * (low % 2) + [high - 1] * (high % 2)
+            low, high = (low + 1) // 2, high // 2
+
+    def book(self, first: int, last: int) -> int:
+        """Take the lowest slot that is free for a whole life, and give its number."""
+        leaf, within = first + self._steps, list(self._covering(first, last))
+        above = [leaf >> level for level in range(leaf.bit_length())]
+        taken = reduce(or_, [self._holding[at] for at in above] + [self._starting[at] for at in within])
+        lowest = ~taken & (taken + 1)
+        for table, places in ((self._holding, within), (self._starting, above)):
+            for at in places:
+                table[at] |= lowest
+        return lowest.bit_length() - 1
 
 
 def plan_slots(steps: Sequence[Sequence[T]], size_of: Callable[[T], Size]) -> list[Slot[T]]:
@@ -65,9 +86,9 @@ def plan_slots(steps: Sequence[Sequence[T]], size_of: Callable[[T], Size]) -> li
     for number, items in enumerate(steps):
         lives |= {item: (lives.get(item, (number,))[0], number) for item in items}
     slots: list[Slot[T]] = []
+    bookings = _Bookings(len(steps))
     for item in sorted(lives, key=lambda item: -typical(size_of(item))):
-        slot = next((slot for slot in slots if slot.is_free(lives[item])), None)
-        if slot is None:
-            slots.append(slot := Slot())
-        slot.take(item, size_of(item), lives[item])
+        if (number := bookings.book(*lives[item])) == len(slots):
+            slots.append(Slot())
+        slots[number].take(item, size_of(item))
     return slots

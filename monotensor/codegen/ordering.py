@@ -16,11 +16,26 @@ class Precedence:
 
     def __init__(self) -> None:
         self._needs: dict[int, set[int]] = {}
+        self._users: dict[int, set[int]] = {}
         self._before: dict[int, int] = {}  # one bit for each unit that it needs, directly or not
 
     def add(self, unit: int, needs: Iterable[int]) -> None:
-        self._needs[unit] = set(needs)
+        self._needs[unit], self._users[unit] = set(), set()
+        self._link(unit, set(needs))
         self._before[unit] = self._reach(self._needs[unit])
+
+    def _link(self, unit: int, needs: set[int]) -> None:
+        self._needs[unit] |= needs
+        for need in needs:
+            self._users[need].add(unit)
+
+    def _spread(self, units: Iterable[int], bits: int, lost: int = 0) -> None:
+        """Let some units, and all that need them, come after those in `bits` and forget those in `lost`."""
+        pending = list(units)
+        for unit in pending:
+            if (before := (self._before[unit] | bits) & ~lost) != self._before[unit]:
+                self._before[unit] = before
+                pending += self._users[unit]
 
     def _reach(self, units: Iterable[int]) -> int:
         bits = 0
@@ -35,35 +50,31 @@ class Precedence:
     def require(self, unit: int, needs: Iterable[int]) -> None:
         """Let a unit wait for some others, none of which it precedes."""
         new = set(needs) - {unit}
-        self._needs[unit] |= new
-        if bits := self._reach(new) & ~self._before[unit]:
-            for other, before in self._before.items():
-                if other == unit or before >> unit & 1:
-                    self._before[other] = before | bits
+        self._link(unit, new)
+        self._spread([unit], self._reach(new))
 
     def can_merge(self, a: int, b: int) -> bool:
         """Whether no third unit lies between two."""
         return not self.precedes(a, self._needs[b] - {a}) and not self.precedes(b, self._needs[a] - {b})
 
     def merge(self, kept: int, gone: int) -> None:
-        bits = (self._before[kept] | self._before.pop(gone)) & ~(1 << kept | 1 << gone)
-        self._needs[kept] = (self._needs[kept] | self._needs.pop(gone)) - {kept, gone}
-        for other, before in self._before.items():
-            if other != kept and before & (1 << kept | 1 << gone):
-                self._before[other] = (before | bits | 1 << kept) & ~(1 << gone)
-                if gone in self._needs[other]:
-                    self._needs[other] = self._needs[other] - {gone} | {kept}
-        self._before[kept] = bits
+        before = self._before[kept]
+        self._before[kept] = bits = (before | self._before.pop(gone)) & ~(1 << kept | 1 << gone)
+        needs, users = self._needs.pop(gone), self._users.pop(gone)
+        for need in needs:
+            self._users[need].remove(gone)
+        for user in users:
+            self._needs[user].remove(gone)
+            self._link(user, {kept} - {user})
+        self._link(kept, needs - {kept})
+        self._spread(users - {kept} if bits == before else self._users[kept], bits | 1 << kept, 1 << gone)
 
     def order(self, nearest_first: bool) -> list[int]:
         """With `nearest_first`, the last units that need the fewest others are reached first, each by what it needs.
 
         So the way back through a network finishes with each layer, and frees its values, before it goes on.
         """
-        users: dict[int, list[int]] = {unit: [] for unit in self._needs}
-        for unit, needs in self._needs.items():
-            for need in needs:
-                users[need].append(unit)
+        users = self._users
         rank, ranked = dict.fromkeys(users, 0), 0
         ends = sorted((unit for unit in users if not users[unit]), key=lambda unit: self._before[unit].bit_count())
         for number, end in enumerate(ends if nearest_first else ()):

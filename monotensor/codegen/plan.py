@@ -110,10 +110,8 @@ def _plan_entry(entry: EntryPoint, graph: Graph, stepper: Stepper, state: dict[s
     given = [Place(Storage("inputs", number)) for number in range(len(inputs))]
     reads = [Place(Storage("state", state[name])) for name in entry.reads]
     results = [Place(Storage("outputs", number)) for number in range(len(outputs))]
-    old = [
-        *range(len(inputs) - entry.overwrites, len(inputs)),
-        *[len(inputs) + entry.reads.index(x) for x in entry.writes],
-    ]
+    read_at = {name: number for number, name in enumerate(entry.reads, len(inputs))}
+    old = [*range(len(inputs) - entry.overwrites, len(inputs)), *[read_at[name] for name in entry.writes]]
     steps = stepper.renewing(in_pairs(graph), given + reads, results, old)
 
     touched = [[x for x in storages if x.region == "workspace"] for storages in _touched(steps, set())]

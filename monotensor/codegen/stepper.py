@@ -9,6 +9,7 @@ from dataclasses import replace
 from monotensor.codegen.cut import Cut, nodes_within
 from monotensor.codegen.kernels.calls import Call
 from monotensor.codegen.kernels.kinds import Product, RowWise
+from monotensor.codegen.kernels.rebasing import rebased
 from monotensor.codegen.kernels.scratch import stages
 from monotensor.codegen.memory import aligned, byte_size
 from monotensor.codegen.steps import Branch, Check, Launch, Loop, Place, Step, flat, places, relocated, temporary
@@ -19,6 +20,8 @@ from monotensor.tensors.graph import CONSTANT, INPUT, PROJECT, Graph, Node
 from monotensor.tensors.ops import Type
 from monotensor.tensors.routines import CALL
 from monotensor.tensors.symbolic import Dim, Size, product, same
+
+_ALIKE_SHADERS = 8  # from here, one shader that is told where to start beats compiling them all
 
 
 def _leaf(like: Node | Type) -> Node:
@@ -85,6 +88,8 @@ class Stepper:
             return known[node]
 
         steps: list[Step] = []
+        on_cpu, kernels = self._bindings is None, [unit.kernel for unit, _ in cut.units if isinstance(unit, Launch)]
+        shared = rebased(kernels, least_alike=1 if on_cpu else _ALIKE_SHADERS)
         for unit, nodes in cut.units:
             buffers = tuple(map(place_of, nodes))
             if isinstance(unit, Node):
@@ -93,9 +98,10 @@ class Stepper:
             elif isinstance(unit, Check):
                 steps.append(unit)
             elif len(buffers) != 2 or buffers[0] is not buffers[1]:  # else it would copy a buffer onto itself
-                launch = replace(unit, buffers=buffers)
-                on_cpu = self._bindings is None
-                steps += self._staged(launch, unit.kernel) if on_cpu and isinstance(unit.kernel, RowWise) else [launch]
+                kernel, moves = shared.get(unit.kernel, (unit.kernel, {}))
+                moved = [Place(x.storage, x.offset + moves[at]) if at in moves else x for at, x in enumerate(buffers)]
+                launch = replace(unit, kernel=kernel, buffers=tuple(moved))
+                steps += self._staged(launch, kernel) if on_cpu and isinstance(kernel, RowWise) else [launch]
         return steps
 
     def _staged(self, launch: Launch, kernel: RowWise) -> Iterator[Step]:
