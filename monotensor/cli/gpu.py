@@ -22,5 +22,6 @@ def build_gpu(source: Source, backend: Wgpu, scratch: Path, name: str, report: R
     with use_backend(EVALUATOR):
         error = check_sessions({backend.device: Session(program)}, source, EVALUATOR)
     lines = [f"{name}.{signature_line(entry)}" for entry in program.manifest["entries"]]
-    size = f"{len(program.code['shaders'])} shaders, and {program.manifest['weight_bytes'] / 1e6:.2f} MB of weights"
+    count = len(program.code["shaders"])
+    size = f"{count} shader{'s' * (count != 1)}, and {program.manifest['weight_bytes']:,} bytes of weights"
     return package, [*lines, size, f"checked on {backend.device}: largest relative error {error:.1e}"]
