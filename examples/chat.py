@@ -1,6 +1,6 @@
 """A chat with SmolLM2-135M-Instruct. One program reads prompts and writes replies, and keeps its cache in place.
 
-pip install "monotensor[examples]"
+pip install ".[examples]"
 python examples/chat.py --precision int8
 python examples/chat.py "Name three rivers." "Which of them is the longest?"
 monotensor specialize examples/chat.py:smollm --precision int8 -o build

@@ -1,6 +1,6 @@
 """Trains a small convolutional network on Fashion-MNIST, plots its curves, and specialises it.
 
-pip install "monotensor[examples]"
+pip install ".[examples]"
 apt-get install dataset-fashion-mnist    # or name a folder with the four IDX files, gzipped or not: --data FOLDER
 python examples/fashion_mnist.py
 

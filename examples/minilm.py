@@ -1,6 +1,6 @@
 """Sentence embeddings from all-MiniLM-L6-v2, specialised once for any batch size and sentence length.
 
-pip install "monotensor[examples]"
+pip install ".[examples]"
 python examples/minilm.py "A cat sits on the mat." "A kitten rests on a rug." "Stocks fell."
 monotensor specialize examples/minilm.py:minilm --input tokens:int64:batch,seq --input mask:bool:batch,seq -o build
 """

@@ -1,6 +1,6 @@
 """Classifies images with ResNet-18, specialised once for any batch size.
 
-pip install "monotensor[examples]"
+pip install ".[examples]"
 python examples/resnet.py cat.jpg
 monotensor specialize examples/resnet.py:resnet --input images:float32:batch,3,224,224 -o build
 """
