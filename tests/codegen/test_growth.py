@@ -65,3 +65,11 @@ def test_each_value_takes_the_first_slot_that_is_free(steps):
         free = [slot for slot in expected if all(lives[x][1] < first or last < lives[x][0] for x in slot)]
         free[0].append(item) if free else expected.append([item])
     assert [slot.items for slot in plan_slots(touched, lambda item: 1000 - item)] == expected
+
+
+def test_the_call_from_python_has_no_more_code_for_more_arrays():
+    def branches(count):
+        text = mt.specialize(lambda xs: [-x for x in xs], [X] * count).explain("llvm")
+        return text[text.index("@call0(") :].count(" br ")
+
+    assert branches(40) == branches(2)

@@ -36,6 +36,8 @@ def merged(first: Draft, second: Draft, most_buffers: int | None, repeated: bool
         return None
     if second.group.anchor is not None or len(first.exprs) + len(second.exprs) > _MOST_EXPRS:
         return None
+    if len(first.reads | first.written | second.reads | second.written) > room:
+        return None
     for host, guest in ((first, second), (second, first)):
         moved = _moved(guest, host, is_source=guest is first)
         if moved is None:
@@ -43,8 +45,7 @@ def merged(first: Draft, second: Draft, most_buffers: int | None, repeated: bool
         earlier, later = (host.writes, moved) if host is first else (moved, host.writes)
         writes = _joined(earlier, later) if passed or repeated or _places(earlier) & _places(later) else None
         if writes is not None:
-            draft = replace(host, writes=writes, fused=tuple(dict.fromkeys(first.fused + second.fused)))
-            return draft if len(draft.reads | draft.written) <= room else None
+            return replace(host, writes=writes, fused=tuple(dict.fromkeys(first.fused + second.fused)))
     return None
 
 
@@ -112,7 +113,8 @@ def _shared(root: Expr) -> Expr:
     known: dict[object, Expr] = {}
 
     def first_like(expr: Expr) -> Expr:
-        own = {name: x for name, x in vars(expr).items() if name not in ("parts", "axes")}
-        return known.setdefault((type(expr), expr.parts, *[getattr(x, "key", repr(x)) for x in own.values()]), expr)
+        own = {name: x for name, x in vars(expr).items() if name not in ("dtype", "parts", "axes")}
+        fields = [getattr(x, "key", None) or repr(x) for x in own.values()]
+        return known.setdefault((type(expr), expr.dtype, expr.parts, *fields), expr)
 
     return rebuilt(root, first_like)

@@ -1,9 +1,13 @@
 """Renders the call from Python: a CPython builtin that checks the arrays, makes the results and runs an entry point.
 
 It takes only what is exactly right. For anything else it returns a code, and the runtime converts or explains.
+It loops over tables that describe the arrays, so that its code is as short for a thousand of them as for one.
 """
 
-from functools import reduce
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate
+from typing import NamedTuple
 
 from monotensor.codegen.cpu.llvm.writer import NULL, Function, Module, Operand
 from monotensor.codegen.plan import EntryPlan
@@ -23,11 +27,23 @@ def render_builtin(module: Module, name: str, measure: str, run: str, plan: Entr
     _Builtin(module.function(name, "ptr", ["ptr", "ptr", module.word], exported=True), plan).emit(measure, run)
 
 
+class _Array(NamedTuple):
+    """One row of the table of arrays. Its sizes start at `first_axis`, among those of all inputs or of all outputs."""
+
+    number: Operand
+    dtype: Operand
+    itemsize: Operand
+    rank: Operand
+    first_axis: Operand
+
+
 class _Builtin:
     def __init__(self, f: Function, plan: EntryPlan) -> None:
         self.f, self.plan, self.word = f, plan, f.module.word
         self.context = f.load("ptr", f.arguments[0], abi.ARRAY_DATA)
         self.give_up, self.code = f.label(), f.array([f.number(DECLINED)])
+        # Where the data of each output and then of each input starts and ends.
+        self.starts, self.ends = (f.stack(self.word, len(plan.outputs) + len(plan.inputs)) for _ in range(2))
 
     def field(self, name: str, kind: str = "ptr") -> Operand:
         return self.f.load(kind, self.context, CONTEXT.index(name))
@@ -38,53 +54,88 @@ class _Builtin:
     def need(self, condition: Operand) -> None:
         self.f.leave_unless(condition, self.give_up)
 
-    def arrays(self, given: Operand, nodes: tuple[Node, ...], flags: int) -> list[Operand]:
-        """The items of a tuple, each a plain array with the right dtype, rank and flags."""
+    def table(self, numbers: Sequence[int]) -> Operand:
+        f, words = self.f, [f"{self.word} {number}" for number in (*numbers, 0)]
+        definition = f"private constant [{len(words)} x {self.word}] [{', '.join(words)}]"
+        return f.module.data(f"{f.address.text[1:]}.{f.label()}", definition, align=8)
+
+    @contextmanager
+    def each(self, nodes: Sequence[Node]) -> Iterator[_Array]:
+        f, ranks = self.f, [node.ndim for node in nodes]
+        columns = [CONTEXT.index(x.dtype.name) for x in nodes], [x.dtype.itemsize for x in nodes], ranks
+        with f.loop(f.number(0), f.number(len(nodes))) as number:
+            dtype, *others = (f.load(self.word, self.table(x), number) for x in (*columns, [0, *accumulate(ranks)]))
+            yield _Array(number, f.load("ptr", self.context, dtype), *others)
+
+    def byte_size(self, row: _Array, shape: Operand) -> Operand:
+        f, total = self.f, self.f.array([row.itemsize])
+        with f.loop(f.number(0), row.rank) as axis:
+            f.store(f.load(self.word, total) * f.load(self.word, shape, axis), total)
+        return f.load(self.word, total)
+
+    def take(
+        self,
+        given: Operand,
+        nodes: Sequence[Node],
+        flags: int,
+        first: int,
+        wanted: Callable[[Operand, Operand], Operand],
+    ) -> None:
+        """Note the items of a tuple, each a plain array with the right dtype and flags, and the `wanted` sizes."""
         f = self.f
         self.need(self.python(self.word, "PyTuple_Size", given).equals(len(nodes)))
-        arrays = [self.python("ptr", "PyTuple_GetItem", given, f.number(number)) for number in range(len(nodes))]
-        for array, node in zip(arrays, nodes, strict=True):
+        with self.each(nodes) as row:
+            array = self.python("ptr", "PyTuple_GetItem", given, row.number)
             self.need(f.load("ptr", array, abi.ARRAY_TYPE).equals(self.field("ndarray")))
-            self.need(f.load("ptr", array, abi.ARRAY_DTYPE).equals(self.field(node.dtype.name)))
-            self.need(f.load("i32", array, abi.ARRAY_RANK).equals(len(node.shape)))
+            self.need(f.load("ptr", array, abi.ARRAY_DTYPE).equals(row.dtype))
+            self.need(f.cast("sext", f.load("i32", array, abi.ARRAY_RANK), self.word).equals(row.rank))
             self.need((f.load("i32", array, abi.ARRAY_FLAGS) & flags).equals(flags))
-        return arrays
+            shape, start = f.load("ptr", array, abi.ARRAY_SHAPE), f.load(self.word, array, abi.ARRAY_DATA)
+            with f.loop(f.number(0), row.rank) as axis:
+                size = f.load(self.word, shape, axis)
+                self.need(size.equals(wanted(row.first_axis + axis, size)))
+            f.store(start, self.starts, row.number + first)
+            f.store(start + self.byte_size(row, shape), self.ends, row.number + first)
 
-    def shape(self, array: Operand, node: Node) -> list[Operand]:
-        return [
-            self.f.load(self.word, self.f.load("ptr", array, abi.ARRAY_SHAPE), axis) for axis in range(len(node.shape))
-        ]
+    def take_inputs(self, given: Operand) -> Operand:
+        """The run-time sizes that the inputs give. Each takes the first value that it meets."""
+        f, plan = self.f, self.plan
+        axes = [size for node in plan.inputs for size in node.shape]
+        keys = list(dict.fromkeys(size.key for size in (*plan.entry.sizes, *axes) if isinstance(size, Symbolic)))
+        sizes = f.array([f.number(-1)] * len(keys))
+        table = self.table([-1 - keys.index(size.key) if isinstance(size, Symbolic) else size for size in axes])
+
+        def wanted(axis: Operand, found: Operand) -> Operand:
+            result = f.array([listed := f.load(self.word, table, axis)])
+            with f.when(listed < 0):
+                known = f.load(self.word, cell := f.at(sizes, f.number(-1) - listed))
+                f.store(size := f.select(known < 0, found, known), cell)
+                f.store(size, result)
+            return f.load(self.word, result)
+
+        self.take(given, plan.inputs, _CONTIGUOUS_AND_ALIGNED, len(plan.outputs), wanted)
+        return sizes
 
     def emit(self, measure: str, run: str) -> None:
         f, plan = self.f, self.plan
-        inputs = self.arrays(f.load("ptr", f.arguments[1]), plan.inputs, _CONTIGUOUS_AND_ALIGNED)
-        found: dict[str, Operand] = {}
-        for array, node in zip(inputs, plan.inputs, strict=True):
-            for size, given in zip(node.shape, self.shape(array, node), strict=True):
-                self.need(given.equals(found.setdefault(size.key, given) if isinstance(size, Symbolic) else size))
-        sizes = f.array([found[size.key] for size in plan.entry.sizes])
-        measured = f.stack(self.word, 1 + sum(len(node.shape) for node in plan.outputs))
+        sizes = self.take_inputs(f.load("ptr", f.arguments[1]))
+        measured = f.stack(self.word, 1 + sum(node.ndim for node in plan.outputs))
         self.need(f.call("i32", measure, sizes, measured).equals(0))
         with f.when(f.load(self.word, measured) > self.field("workspace_bytes", self.word)):
             f.store(f.number(NEEDS_WORKSPACE), self.code)
             f.jump(self.give_up)
 
-        shapes, start = [], 1
-        for node in plan.outputs:
-            shapes.append(f.at(measured, start))
-            start += len(node.shape)
-        given, result, outputs = f.load("ptr", f.arguments[1], 1), f.stack("ptr"), f.stack("ptr", len(shapes))
+        given, result, shapes = f.load("ptr", f.arguments[1], 1), f.stack("ptr"), f.at(measured, 1)
         with f.when(given.differs(self.field("None"))):
-            self.use_outputs(given, inputs, shapes, outputs)
+            self.use_outputs(given, shapes)
             self.python("void", "Py_IncRef", given)
             f.store(given, result)
         with f.when(given.equals(self.field("None"))):
-            f.store(self.make_outputs(shapes, outputs), result)
+            self.make_outputs(shapes, result)
 
         buffers = [self.field(name) for name in ("weights", "state", "workspace", "pool")]
-        data = f.array([f.load("ptr", array, abi.ARRAY_DATA) for array in inputs])
         thread = self.python("ptr", "PyEval_SaveThread")
-        status = f.call("i32", run, *buffers, sizes, data, outputs)
+        status = f.call("i32", run, *buffers, sizes, f.at(self.starts, len(plan.outputs)), self.starts)
         self.python("void", "PyEval_RestoreThread", thread)
         with f.when(status.equals(0)):
             f.ret(f.load("ptr", result))
@@ -93,25 +144,16 @@ class _Builtin:
         f.begin(self.give_up)
         f.ret(self.python("ptr", "PyLong_FromSsize_t", f.load(self.word, self.code)))
 
-    def use_outputs(self, given: Operand, inputs: list[Operand], shapes: list[Operand], data: Operand) -> None:
+    def use_outputs(self, given: Operand, shapes: Operand) -> None:
         """The caller's own arrays must have the measured shapes, and overlap nothing."""
-        f, plan = self.f, self.plan
-        outputs = self.arrays(given, plan.outputs, _CONTIGUOUS_AND_ALIGNED | _WRITEABLE)
-        for number, (array, node, shape) in enumerate(zip(outputs, plan.outputs, shapes, strict=True)):
-            for axis, size in enumerate(self.shape(array, node)):
-                self.need(size.equals(f.load(self.word, shape, axis)))
-            f.store(f.load("ptr", array, abi.ARRAY_DATA), data, number)
-        spans = []
-        for array, node in zip((*outputs, *inputs), (*plan.outputs, *plan.inputs), strict=True):
-            start = f.load(self.word, array, abi.ARRAY_DATA)
-            spans.append((start, start + self.byte_size(node, self.shape(array, node))))
-        # Loops, because a training step has hundreds of arrays.
-        starts, ends = (f.array(column) for column in ([span[0] for span in spans], [span[1] for span in spans]))
-        with f.loop(f.number(0), f.number(len(outputs))) as a, f.loop(a + 1, f.number(len(spans))) as b:
-            (a_start, b_start), (a_end, b_end) = ([f.load(self.word, x, i) for i in (a, b)] for x in (starts, ends))
-            self.need((a_end <= b_start) | (b_end <= a_start))
+        f, outputs = self.f, self.plan.outputs
+        self.take(given, outputs, _CONTIGUOUS_AND_ALIGNED | _WRITEABLE, 0, lambda at, _: f.load(self.word, shapes, at))
+        count = f.number(len(outputs) + len(self.plan.inputs))
+        with f.loop(f.number(0), f.number(len(outputs))) as a, f.loop(a + 1, count) as b:
+            starts, ends = ([f.load(self.word, x, i) for i in (a, b)] for x in (self.starts, self.ends))
+            self.need((ends[0] <= starts[1]) | (ends[1] <= starts[0]))
 
-    def make_outputs(self, shapes: list[Operand], data: Operand) -> Operand:
+    def make_outputs(self, shapes: Operand, result: Operand) -> None:
         """One new array, or a tuple of them."""
         f, nodes = self.f, self.plan.outputs
         alone = self.plan.entry.returns == LEAF
@@ -119,41 +161,37 @@ class _Builtin:
         if not alone:
             with f.when(whole.equals(NULL)):
                 f.ret(NULL)
-        for number, (node, shape) in enumerate(zip(nodes, shapes, strict=True)):
-            array = self.make_output(node, shape, whole)
-            f.store(f.load("ptr", array, abi.ARRAY_DATA), data, number)
+            f.store(whole, result)
+        with self.each(nodes) as row:
+            array = self.make_output(row, f.at(shapes, row.first_axis), whole)
+            f.store(f.load("ptr", array, abi.ARRAY_DATA), self.starts, row.number)
             if alone:
-                return array
-            self.python("i32", "PyTuple_SetItem", whole, f.number(number), array)
-        return whole
+                f.store(array, result)
+            else:
+                self.python("i32", "PyTuple_SetItem", whole, row.number, array)
 
-    def make_output(self, node: Node, shape: Operand, whole: Operand) -> Operand:
+    def make_output(self, row: _Array, shape: Operand, whole: Operand) -> Operand:
         """A large array is an aligned view of a block of bytes, since a store across two cache lines costs double."""
-        f, rank = self.f, len(node.shape)
-        length = self.byte_size(node, [f.load(self.word, shape, axis) for axis in range(rank)])
-        made = f.stack("ptr")
+        f, length, made = self.f, self.byte_size(row, shape), self.f.stack("ptr")
         with f.when(length < _WORTH_ALIGNING):
-            f.store(self.new_array(node.dtype.name, rank, shape, NULL, whole), made)
+            f.store(self.new_array(row.dtype, row.rank, shape, NULL, whole), made)
         with f.when(length >= _WORTH_ALIGNING):
-            block = self.new_array("uint8", 1, f.array([length + ALIGNMENT]), NULL, whole)
+            block = self.new_array(self.field("uint8"), f.number(1), f.array([length + ALIGNMENT]), NULL, whole)
             start = f.cast("inttoptr", (f.load(self.word, block, abi.ARRAY_DATA) + (ALIGNMENT - 1)) & -ALIGNMENT, "ptr")
-            view = self.new_array(node.dtype.name, rank, shape, start, whole, block)
+            view = self.new_array(row.dtype, row.rank, shape, start, whole, block)
             self.python("i32", "PyArray_SetBaseObject", view, block)
             f.store(view, made)
         return f.load("ptr", made)
 
-    def new_array(self, dtype: str, rank: int, shape: Operand, data: Operand, *held: Operand) -> Operand:
+    def new_array(self, dtype: Operand, rank: Operand, shape: Operand, data: Operand, *held: Operand) -> Operand:
         """An array, on the given data if any. If NumPy cannot make it, drop what is held and pass the error on."""
         f = self.f
-        self.python("void", "Py_IncRef", self.field(dtype))  # the new array takes this reference
+        self.python("void", "Py_IncRef", dtype)  # the new array takes this reference
         flags = f.number(0 if data is NULL else _WRITEABLE, "i32")
-        arguments = (self.field("ndarray"), self.field(dtype), f.number(rank, "i32"), shape, NULL, data, flags, NULL)
+        arguments = (self.field("ndarray"), dtype, f.cast("trunc", rank, "i32"), shape, NULL, data, flags, NULL)
         array = self.python("ptr", "PyArray_NewFromDescr", *arguments)
         with f.when(array.equals(NULL)):
             for each in held:
                 self.python("void", "Py_DecRef", each)
             f.ret(NULL)
         return array
-
-    def byte_size(self, node: Node, shape: list[Operand]) -> Operand:
-        return reduce(Operand.__mul__, shape, self.f.number(node.dtype.itemsize))
