@@ -10,7 +10,7 @@ from monotensor.tensors.symbolic import variables
 from tests.artifacts.emulated import FOREIGN, EmulatedPath
 from tests.gpus import PORTABLE, WHOLE, gpu
 from tests.guard_pages import call_guarded
-from tests.paths import TARGETS
+from tests.paths import EAGER, TARGETS
 from tests.sweep.drawing import Drawing
 from tests.sweep.moves import LARGEST_RUN_SIZE
 from tests.sweep.oracle import Oracle
@@ -54,7 +54,9 @@ class Trial:
         program = self.program()
         for sizes in self.turns:
             arrays = self.recipe.arrays(self.rng, sizes)
-            results = program(*arrays)
+            results, oracle = program(*arrays), Oracle(self.recipe, arrays, self.rng)
+            oracle.check(results, f"on {self.place} at {sizes}")
             if self.backend == "ndarray":
                 call_guarded(program, arrays, results)
-            Oracle(self.recipe, arrays, self.rng).check(results, f"on {self.place} at {sizes}")
+                if sizes is self.turns[-1]:  # eager code has routines of its own for float32
+                    oracle.check(EAGER(self.recipe, *arrays), f"in eager code at {sizes}")

@@ -1,5 +1,6 @@
 """Checks random graphs by seed, in a second process so that a crash or a hang ends only one graph."""
 
+import gc
 import multiprocessing
 import signal
 import time
@@ -27,6 +28,7 @@ def verdict(backend, seed):
 
 
 def _serve(connection, judge, backend):
+    gc.set_threshold(50_000)  # collecting takes 6% of the time otherwise
     while True:
         seed, began = connection.recv(), time.process_time()
         signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS)  # whose signal ends the process, in native code too
