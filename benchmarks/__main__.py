@@ -3,9 +3,12 @@
 import argparse
 import multiprocessing
 import os
-import sys
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
+from benchmarks.chart import draw_chart
 from benchmarks.comparison import compare
+from benchmarks.interfaces import INTERFACES
 from benchmarks.overheads import OVERHEADS, THREADED
 from benchmarks.peers import PEERS
 from benchmarks.timing import Settings
@@ -30,25 +33,30 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--threads", nargs="+", type=positive, default=[1, 2], metavar="N", help="default: 1 2")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS), help="default: all; may be empty")
     parser.add_argument("--rounds", type=positive, default=7, metavar="N", help="default: %(default)s")
+    parser.add_argument("--interfaces", nargs="+", choices=INTERFACES, default=["python"], help="the slowest counts")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the ratios, as SVG or PNG")
     rows = parser.add_mutually_exclusive_group()
     rows.add_argument("--only", nargs="+", choices=[*WORKLOADS, *OVERHEADS], metavar="NAME", help="run these rows")
     rows.add_argument("--untuned", action="store_true", help="run the odd and larger shapes instead")
+    rows.add_argument("--draws", nargs=2, type=int, metavar=("SEED", "COUNT"), help="run random models instead")
     return parser.parse_args()
 
 
 def main() -> None:
     options = parse()
     names = options.only or ([*UNTUNED] if options.untuned else [*TUNED, *OVERHEADS])
+    if options.draws:
+        names = [str(options.draws[0] + number) for number in range(options.draws[1])]
+    runs = {}
     for threads in options.threads:
         os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(threads)))
-        settings = Settings(threads, tuple(options.peers), options.rounds)
-        process = multiprocessing.get_context("spawn").Process(target=compare, args=(names, settings))
-        process.start()
-        process.join()
-        if process.exitcode:
-            sys.exit(f"The benchmarks failed with exit status {process.exitcode}")
+        settings = Settings(threads, tuple(options.peers), options.rounds, tuple(options.interfaces))
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            runs[threads] = process.submit(compare, names, settings).result()
         if not options.only:
-            names = [name for name in names if name in WORKLOADS or name in THREADED]
+            names = [name for name in names if name not in OVERHEADS or name in THREADED]
+    if options.chart and all(runs.values()):
+        draw_chart(runs, options.chart)
 
 
 if __name__ == "__main__":

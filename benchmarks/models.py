@@ -109,17 +109,45 @@ def keyword_spotter() -> nn.Module:
     return _classifier(layers, 64, 12)
 
 
+def _plain(inputs: int, outputs: int, kernel: int, stride: int, groups: int = 1) -> list[nn.Module]:
+    return _normed(inputs, outputs, kernel, stride=stride, padding=kernel // 2, groups=groups)
+
+
+def _shortcut(layers: list[nn.Module], keeps_shape: bool) -> nn.Module:
+    body = nn.Sequential(*layers[:-1])  # without the last ReLU
+    return Residual(body) if keeps_shape else body
+
+
+def _residual(inputs: int, outputs: int, kernel: int, stride: int) -> list[nn.Module]:
+    layers = _plain(inputs, outputs, kernel, stride) + _plain(outputs, outputs, kernel, 1)
+    return [_shortcut(layers, (inputs, stride) == (outputs, 1)), nn.ReLU()]
+
+
+def _separable(inputs: int, outputs: int, kernel: int, stride: int) -> list[nn.Module]:
+    return _plain(inputs, inputs, kernel, stride, groups=inputs) + _normed(inputs, outputs, 1)
+
+
+def _inverted(inputs: int, outputs: int, kernel: int, stride: int) -> list[nn.Module]:
+    layers = _normed(inputs, 6 * inputs, 1) + _separable(6 * inputs, outputs, kernel, stride)
+    return [_shortcut(layers, (inputs, stride) == (outputs, 1))]
+
+
+BLOCKS = {"plain": _plain, "residual": _residual, "separable": _separable, "inverted": _inverted}
+
+
 @cache
+def convolutional(channels: int, blocks: tuple[tuple[str, int, int, int], ...], classes: int) -> nn.Module:
+    """A block is its kind, its channels, the size of its filters and its stride."""
+    layers = []
+    for kind, outputs, kernel, stride in blocks:
+        layers, channels = layers + BLOCKS[kind](channels, outputs, kernel, stride), outputs
+    return _classifier(layers, channels, classes)
+
+
 def mobile() -> nn.Module:
     """Inverted residual blocks, as in MobileNetV2, with filters of 3×3 and 5×5."""
-    layers, inputs = _normed(3, 16, 3, stride=2, padding=1), 16
-    for outputs, kernel, stride in ((24, 3, 2), (24, 3, 1), (40, 5, 2), (40, 5, 1), (80, 3, 2), (80, 3, 1)):
-        wide = 6 * inputs
-        depthwise = _normed(wide, wide, kernel, stride=stride, padding=kernel // 2, groups=wide)
-        block = nn.Sequential(*_normed(inputs, wide, 1), *depthwise, *_normed(wide, outputs, 1)[:2])
-        layers.append(Residual(block) if inputs == outputs else block)
-        inputs = outputs
-    return _classifier(layers, inputs, 100)
+    blocks = ((24, 3, 2), (24, 3, 1), (40, 5, 2), (40, 5, 1), (80, 3, 2), (80, 3, 1))
+    return convolutional(3, (("plain", 16, 3, 2), *[("inverted", *block) for block in blocks]), 100)
 
 
 @cache

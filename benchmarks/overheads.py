@@ -1,7 +1,6 @@
 """The rows that time monotensor's own costs: calls, interfaces, symbolic sizes, eager mode and start-up."""
 
 import copy
-import importlib
 import os
 import subprocess
 import sys
@@ -12,7 +11,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 import monotensor as mt
-from benchmarks import training_steps
+from benchmarks import interfaces, training_steps
 from benchmarks.peers import pytorch
 from benchmarks.tables import microseconds, verdict
 from benchmarks.timing import Contender, Settings, Timing, race, wait_until_quiet
@@ -55,19 +54,13 @@ def interfaces(settings: Settings) -> Iterator[Row]:
             kernel(x, out=out)
         return out
 
-    with TemporaryDirectory() as folder:
-        fast.save(folder, name="benchmarked_policy", target="native")
-        sys.path.append(folder)
-        artifact = importlib.import_module("benchmarked_policy")
-        sys.path.remove(folder)
-        artifact.set_threads(settings.threads)
-        contenders = {
-            "NumPy in and out": Contender(fast, (x,)),
-            "Tensor in and out": Contender(fast, (mt.tensor(x),)),
-            "saved artifact": Contender(artifact.run, (x,)),
-            "inside @njit, with out=": Contender(loop, (x,), repeats=repeats),
-        }
-        timings = race(contenders, workload.expected(), settings.rounds)
+    contenders = {
+        "NumPy in and out": Contender(fast, (x,)),
+        "Tensor in and out": Contender(fast, (mt.tensor(x),)),
+        "saved artifact": Contender(interfaces.artifact(workload, settings.threads), (x,)),
+        "inside @njit, with out=": Contender(loop, (x,), repeats=repeats),
+    }
+    timings = race(contenders, workload.expected(), settings.rounds)
     for title, timing in timings.items():
         yield _within_factor(f"Policy MLP, {title}", timing, timings["NumPy in and out"])
 

@@ -20,6 +20,7 @@ class Settings:
     threads: int
     peers: tuple[str, ...]
     rounds: int
+    interfaces: tuple[str, ...] = ("python",)
 
 
 @dataclass(frozen=True)

@@ -116,12 +116,10 @@ def _twin(ours: object) -> nn.Module:
         case mt.nn.LSTM() | mt.nn.GRU():
             sizes = ours.input_size, ours.hidden_size, ours.num_layers
             return getattr(nn, type(ours).__name__)(*sizes, batch_first=True, bidirectional=ours.bidirectional)
-        case mt.nn.Flatten() | mt.nn.Identity():
+        case mt.nn.Flatten() | mt.nn.Identity() | mt.nn.Tanh() | mt.nn.GELU() | mt.nn.SiLU():
             return getattr(nn, type(ours).__name__)()
         case mt.nn.ReLU():
             return nn.ReLU(inplace=True)
-        case mt.nn.Tanh():
-            return nn.Tanh()
         case models.Softmax():
             return nn.Softmax(-1)
         case models.Elementwise():

@@ -1,8 +1,6 @@
 """Times the benchmarks' own rows twice: as they are written for monotensor, and imported from PyTorch's export."""
 
-import monotensor as mt
-from benchmarks import tables
-from benchmarks.peers import exported
+from benchmarks import interfaces, tables
 from benchmarks.timing import Contender, race
 from benchmarks.workloads import WORKLOADS
 
@@ -15,8 +13,7 @@ def compare(names: list[str], threads: int, rounds: int) -> None:
     for name in names:
         workload = WORKLOADS[name]
         inputs, native = workload.inputs(), workload.specialized(threads, symbolic=False)
-        imported = mt.specialize(mt.load_onnx(exported(workload.model(), inputs)), backend=mt.NdArray(threads=threads))
-        both = {"native": Contender(native, inputs), "imported": Contender(imported, inputs)}
+        both = {"native": Contender(native, inputs), "imported": Contender(interfaces.onnx(workload, threads), inputs)}
         timings = list(race(both, native(*inputs), rounds).values())
         ratio = timings[1].median / timings[0].median
         verdict = tables.verdict(f"{ALLOWED:g}×", ratio <= ALLOWED)
