@@ -11,7 +11,8 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 import monotensor as mt
-from benchmarks import interfaces, training_steps
+from benchmarks import training_steps
+from benchmarks.interfaces import artifact
 from benchmarks.peers import pytorch
 from benchmarks.tables import microseconds, verdict
 from benchmarks.timing import Contender, Settings, Timing, race, wait_until_quiet
@@ -57,7 +58,7 @@ def interfaces(settings: Settings) -> Iterator[Row]:
     contenders = {
         "NumPy in and out": Contender(fast, (x,)),
         "Tensor in and out": Contender(fast, (mt.tensor(x),)),
-        "saved artifact": Contender(interfaces.artifact(workload, settings.threads), (x,)),
+        "saved artifact": Contender(artifact(workload, settings.threads), (x,)),
         "inside @njit, with out=": Contender(loop, (x,), repeats=repeats),
     }
     timings = race(contenders, workload.expected(), settings.rounds)
