@@ -71,6 +71,7 @@ class _Renderer:
             zip([*procedure.buffers, *words], f.arguments, strict=True)
         )
         self.sums: dict[Register, tuple[Register, int]] = {}  # those that are another plus a small constant
+        self.prefixes: dict[Register | None, int] = {}  # constant masks of the first lanes, with how many those are
         align = 8 if module.target.vector_bytes == 1 else ALIGNMENT if module.target.is_x86 else 16
         for buffer in procedure.locals:
             stored = ELEMENTS[buffer.dtype].storage
@@ -98,6 +99,8 @@ class _Renderer:
                         listed = _elements(numbers, result.dtype)
                         text = f"splat ({listed})" if len(numbers) == 1 else f"<{listed}>"
                     values[result] = Operand(_type(result.dtype, result.lanes), text, f)
+                    if result.dtype.kind == "b" and len(numbers) > 1 and list(numbers) == sorted(numbers)[::-1]:
+                        self.prefixes[result] = int(sum(numbers))
                 case ir.Shuffle(result, (a, b), picks):
                     values[result] = self.shuffle(values[a], values[b], picks, result.dtype)
                 case ir.Load(result, buffer, offset, mask):
@@ -235,6 +238,14 @@ class _Renderer:
         bits = self.f.cast("zext", self.values[value], _type(stored, value.lanes))
         if mask is None and address.type == "ptr":
             self.f.do(f"store {bits}, {address}, align {stored.itemsize}")
+        elif mask in self.prefixes and address.type == "ptr" and self.f.module.target.vector_bytes < 64:
+            # Before AVX-512 a masked store takes many times as long as a few plain ones.
+            count = self.prefixes[mask]
+            for lanes in (1 << bit for bit in range(count.bit_length()) if count >> bit & 1):
+                start = count // (2 * lanes) * 2 * lanes
+                piece = self.shuffle(bits, bits, range(start, start + lanes), stored)
+                place = self.f.at(address, self.f.number(start, "i32"), _type(stored))
+                self.f.do(f"store {piece}, {place}, align {stored.itemsize}")
         else:
             name, where = self.masked(("store", "scatter"), value, address)
             self.f.call("void", name, bits, where, self.mask(mask, value.lanes))
