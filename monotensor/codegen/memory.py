@@ -11,6 +11,7 @@ from monotensor.tensors.graph import Node
 from monotensor.tensors.symbolic import Size, at_most, ceil_div, product, substitute, unproved_maximum, variables
 
 _TYPICAL_SIZE = 64  # stands for a run-time size when slots are compared; the plan is right for any
+_SHARED_BYTES = 32 << 10  # a smaller value is seldom shared among threads
 
 T = TypeVar("T")
 
@@ -48,6 +49,10 @@ class Slot(Generic[T]):
     @property
     def size(self) -> Size:
         return aligned(reduce(unproved_maximum, self.needs))
+
+    def margin(self, size: Size) -> Size:
+        """Where a value starts. In the middle, a thread's part of it covers lines that the same thread had before."""
+        return 0 if typical(size) < _SHARED_BYTES else (self.size - size) // (2 * ALIGNMENT) * ALIGNMENT
 
 
 class _Bookings:

@@ -86,7 +86,8 @@ def plan_program(source: Source, bindings: int | None = None) -> Plan:
         state_bytes += int(aligned(source.state[name].nbytes))
         initial_bytes = initial_bytes if is_zero[name] else state_bytes
     weights = _Weights()
-    entries = tuple(_plan_entry(entry, graph, Stepper(weights.place, bindings), state) for entry, graph in source)
+    on_cpu = bindings is None
+    entries = tuple(_plan_entry(*each, Stepper(weights.place, bindings), state, on_cpu) for each in source)
     return Plan(source, entries, weights.offsets, state, state_bytes, weights.end, initial_bytes)
 
 
@@ -105,7 +106,7 @@ class _Weights:
         return Place(Storage("weights", self.offsets[node]))
 
 
-def _plan_entry(entry: EntryPoint, graph: Graph, stepper: Stepper, state: dict[str, int]) -> EntryPlan:
+def _plan_entry(entry: EntryPoint, graph: Graph, stepper: Stepper, state: dict[str, int], on_cpu: bool) -> EntryPlan:
     inputs, outputs = graph.inputs[: len(entry.inputs)], graph.outputs[: entry.outputs]
     given = [Place(Storage("inputs", number)) for number in range(len(inputs))]
     reads = [Place(Storage("state", state[name])) for name in entry.reads]
@@ -119,7 +120,7 @@ def _plan_entry(entry: EntryPoint, graph: Graph, stepper: Stepper, state: dict[s
     starts: dict[Storage, Size] = {}
     end: Size = 0
     for slot in slots:
-        starts |= dict.fromkeys(slot.items, end)
+        starts |= {item: end + (slot.margin(item.size) if on_cpu else 0) for item in slot.items}
         end += slot.size
     return EntryPlan(entry, inputs, outputs, tuple(steps), tuple(slots), starts, end)
 

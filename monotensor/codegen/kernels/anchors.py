@@ -5,7 +5,17 @@ from itertools import permutations
 from monotensor.codegen.kernels.groups import Anchor, Group, Use
 from monotensor.codegen.kernels.narrow import encoded
 from monotensor.codegen.kernels.stencils import DEPTHWISE, FROM_TILES, TO_TILES
-from monotensor.codegen.kernels.views import Axis, axes_over, axis, coordinates, extents, nest, offset_behind, viewed
+from monotensor.codegen.kernels.views import (
+    Axis,
+    axes_over,
+    axis,
+    coordinates,
+    extents,
+    is_constant,
+    nest,
+    offset_behind,
+    viewed,
+)
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.graph import Node
 from monotensor.tensors.layout import flatten, regroup, unbroadcast, unflatten
@@ -43,6 +53,8 @@ def _multiplying(node: Node) -> tuple[tuple[Axis, ...], Shape, list[Use]]:
         # an image may be, the axes before them stay a batch, so that the tiles and their offsets are fixed too.
         fixed = next(at for at in range(len(node.shape)) if isinstance(product(node.shape[at:-1]), int))
         split = fixed if at_most(_MANY_ROWS, product(node.shape[fixed:-1])) else 0
+    elif node.op is Backend.matmul and is_constant(node.operands[1]) and same(node.operands[1].shape[-3], 1):
+        split -= 1  # that axis too only adds rows
     batch, rows = axes_over(node.shape[:split], "b"), node.shape[split:-1]
     row, column = axis("m", product(rows)), axis("n", node.shape[-1])
     depth = axis("k", node.operands[0].shape[-1])
@@ -69,10 +81,10 @@ def _stencil(node: Node) -> tuple[tuple[Axis, ...], Shape, list[Use]]:
     axes, source = axes_over(node.shape, "o"), node.operands[0]
     index = coordinates(axes)
     if node.op is FROM_TILES:
-        down, across, _, y, x, _ = axes_over(source.shape, "t")
-        at = coordinates((down, across, axes[0], y, x, axes[-1]))
+        _, y, down, across, x, _ = axes_over(source.shape, "t")
+        at = coordinates((axes[0], y, down, across, x, axes[-1]))
         return (*axes, y, x, down, across), index, [Use(source, at, ())]
-    shared = axes if node.op is DEPTHWISE else axes[2:]
+    shared = axes if node.op is DEPTHWISE else (*axes[:2], *axes[4:])
     taps = axes_over(source.shape[len(shared) :], "t")
     operands = [Use(source, coordinates((*shared, *taps)), ())]
     operands += [Use(weight, coordinates((*taps, axes[-1])), ()) for weight in node.operands[1:]]

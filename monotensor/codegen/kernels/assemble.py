@@ -228,7 +228,7 @@ def _anchored(epilogue: Map, anchor: Anchor, operands: list[Expr]) -> Kernel:
         return Depthwise(*epilogue_parts, anchor.axes, operands[0], operands[1])
     if op in (TO_TILES, FROM_TILES):
         if op is TO_TILES:
-            row, column, n, y, x, channel, down, across = anchor.axes
+            n, y, row, column, x, channel, down, across = anchor.axes
         else:
             n, row, column, channel, y, x, down, across = anchor.axes
         sides = down, across, row, column

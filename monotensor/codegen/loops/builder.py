@@ -296,8 +296,8 @@ class Builder:
     def store(self, buffer: Buffer, offset: Size | Value, value: Value, mask: Value | None = None) -> None:
         self._body.append(ir.Store(buffer, self._offset(offset), value, mask))
 
-    def prefetch(self, buffer: Buffer, offset: Size) -> None:
-        self._body.append(ir.Prefetch(buffer, self._offset(offset)))
+    def prefetch(self, buffer: Buffer, offset: Size, near: bool = False) -> None:
+        self._body.append(ir.Prefetch(buffer, self._offset(offset), near))
 
     def fail(self, status: int) -> None:
         self._body.append(ir.Fail(status))
@@ -343,11 +343,17 @@ class Builder:
         return self._first
 
     @contextmanager
-    def tasks(self, count: Size) -> Iterator[Size]:
-        """The outermost loop, whose steps may run on any thread and in any order."""
+    def tasks(self, count: Size, backward: Size | None = None) -> Iterator[Size]:
+        """The outermost loop, whose steps may run on any thread. If `backward` is 1, each takes its last first."""
         self._tasks = count
         with self._counted(self._first, self._stop, count) as task:
-            yield 0 if isinstance(count, int) and count == 1 else task
+            if isinstance(count, int) and count == 1:
+                yield 0
+            elif backward is None:
+                yield task
+            else:
+                mirrored = self._first + self._stop - 1 - self.size(task)
+                yield self.bind(self.select(self.size(backward).equals(0), self.size(task), mirrored), count)
 
     @contextmanager
     def pipelined_tasks(self, count: Size, depth: int) -> Iterator[Callable[[int], AbstractContextManager[Size]]]:

@@ -106,6 +106,7 @@ class Prefetch:
 
     buffer: Buffer
     offset: Register
+    near: bool = False  # into the first-level cache, not the second
 
 
 @dataclass(frozen=True, slots=True)

@@ -59,7 +59,9 @@ class Reader:
 
     def widest(self, along: Axis, vectors: int = 4) -> int:
         """The lanes of a strip along an axis: several vectors to hide latency, but few enough to stay contiguous."""
-        lanes = self.lanes * (1 if self.cost > _HEAVY or self.k.target.compact else vectors)
+        target = self.k.target
+        fewest = 2 if target.is_x86 and target.vector_bytes < 64 else 1  # which are as wide as one of AVX-512
+        lanes = self.lanes * (min(fewest, vectors) if self.cost > _HEAVY or target.compact else vectors)
         for divisor in divisors([self.kernel.store, *offsets(self.kernel.value)], along):
             if isinstance(divisor, int) and divisor % 4 == 0:
                 lanes = math.gcd(lanes, divisor)

@@ -19,9 +19,9 @@ class Strip:
 
 
 @contextmanager
-def task_grid(k: Builder, shape: Sequence[Size]) -> Iterator[Shape]:
+def task_grid(k: Builder, shape: Sequence[Size], backward: Size | None = None) -> Iterator[Shape]:
     """One task for each index of a shape."""
-    with k.tasks(product(shape)) as task:
+    with k.tasks(product(shape), backward) as task:
         index = unflatten(task, shape)
         yield tuple(at if isinstance(at, int) else k.bind(k.size(at), n) for at, n in zip(index, shape, strict=True))
 

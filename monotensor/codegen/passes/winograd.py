@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from monotensor.codegen.kernels.stencils import FROM_TILES, TO_TILES, Matrix
+from monotensor.codegen.kernels.views import COPY
 from monotensor.codegen.memory import typical
 from monotensor.codegen.passes.quantized import stored_type
 from monotensor.codegen.passes.rewrite import Rewriter
@@ -85,6 +86,6 @@ def winograd(t: Rewriter, x: AnyTensor, weight: AnyTensor, padding: Widths, size
     ).all():
         filters = filters.astype(narrow).astype(x.dtype)
         tiles = tiles.astype(narrow).astype(x.dtype) if narrow.name == "bfloat16" and stored_type(x.native) else tiles
-    count = tiles.shape[2] * tiles.shape[3] * tiles.shape[4]
-    sums = tiles.reshape(points, count, inputs) @ filters.reshape(points, inputs, outputs)
+    by_point = tiles.reshape(tiles.shape[0] * tiles.shape[1], points, *tiles.shape[4:]).swapaxes(0, 1)
+    sums = t.apply(COPY, (by_point @ filters.reshape(points, 1, inputs, outputs)).swapaxes(0, 1))
     return t.apply(FROM_TILES, sums.reshape(*tiles.shape[:-1], outputs), matrix=a, size=size)

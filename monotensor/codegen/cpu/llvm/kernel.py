@@ -107,9 +107,9 @@ class _Renderer:
                     values[result] = self.load(result, self.address(buffer, offset), mask)
                 case ir.Store(buffer, offset, value, mask):
                     self.store(value, self.address(buffer, offset), mask)
-                case ir.Prefetch(buffer, offset):
-                    read_to_second_level = [f.number(flag, "i32") for flag in (0, 2, 1)]
-                    f.call("void", "llvm.prefetch.p0", self.address(buffer, offset), *read_to_second_level)
+                case ir.Prefetch(buffer, offset, near):
+                    flags = [f.number(flag, "i32") for flag in (0, 2 + near, 1)]  # to read, the locality, data
+                    f.call("void", "llvm.prefetch.p0", self.address(buffer, offset), *flags)
                 case ir.Fail(status):
                     f.store(f.number(status, "i32"), self.status)
                 case ir.Call(name, code, buffers, numbers):

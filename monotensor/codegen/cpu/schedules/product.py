@@ -6,9 +6,12 @@ rows, and the next one is fetched meanwhile.
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import islice
 
-from monotensor.codegen.cpu.schedules.register_tile import Operands, Progress, RegisterTile, in_turn
+from monotensor.codegen.cpu.schedules.register_tile import Operands, Progress, RegisterTile, is_small
+from monotensor.codegen.kernels.formula import Element
 from monotensor.codegen.kernels.kinds import Product
 from monotensor.codegen.kernels.views import PANEL, Axis, extents
 from monotensor.codegen.loops.builder import Builder, Cell
@@ -16,7 +19,7 @@ from monotensor.codegen.loops.ir import Buffer
 from monotensor.codegen.loops.reading import Reader
 from monotensor.codegen.loops.strips import Strip, strips, task_grid, when_equal
 from monotensor.codegen.target import Target
-from monotensor.tensors.symbolic import Size, at_most, bounds, ceil_div, maximum, minimum, product, same, terms
+from monotensor.tensors.symbolic import Shape, Size, at_most, bounds, ceil_div, maximum, minimum, product, same, terms
 
 _BLOCK_TILES = 24  # tiles in a task: more reuses a panel longer, fewer keeps the rows in cache for the next panel
 _ENOUGH_TASKS = 8  # with few panels, blocks shrink until there are this many tasks to share
@@ -25,25 +28,47 @@ _LIGHT_EPILOGUE = 8  # cycles a vector, up to which the epilogue is unrolled ove
 
 
 def fitted(target: Target, kernel: Product) -> Target:
-    """Without vectors, integer sums share their registers with the addresses, so tiles are smaller."""
-    if target.vector_bytes > 1 or kernel.left.dtype.kind == "f":
+    """The target, with the height of tile that suits a product."""
+    columns, dtype = kernel.column.extent, kernel.left.dtype
+    if target.vector_bytes == 1 and dtype.kind != "f":  # the sums share their registers with the addresses
+        return replace(target, tile_rows=2, vector_registers=8) if target.compact else replace(target, tile_rows=4)
+    if not (target.is_x86 and isinstance(columns, int) and isinstance(kernel.right, Element)):
         return target
-    return replace(target, tile_rows=2, vector_registers=8) if target.compact else replace(target, tile_rows=4)
+    # One vector needs more rows to hide its latency. Three fit in sixteen registers with four rows.
+    rows = {1: 8, 3: 4 if target.vector_registers == 16 and target.has_fma else 0}
+    return replace(target, tile_rows=rows.get(int(ceil_div(columns, target.lanes(dtype)))) or target.tile_rows)
+
+
+@contextmanager
+def _tasks(k: Builder, kernel: Product, tiles: Size, panels: Size) -> Iterator[tuple[Shape, Size, Size, Size]]:
+    """The batch, the panel, and the first and last tile of each task.
+
+    Threads take runs of tasks. Each should have its own rows, which the kernel before has left in its cache, unless the
+    weights are the larger part: then its own panels.
+    """
+    rows, depth, columns, batch = kernel.row.extent, kernel.depth.extent, kernel.column.extent, extents(kernel.axes)
+    wanted: Size = ceil_div(_ENOUGH_TASKS, max(bounds(product(batch) * panels)[0], 1))
+    order = "bnp"  # the batch, the blocks of rows and the panels, from outermost to innermost
+    if kernel.packed and kernel.right.axes & {*kernel.axes} and isinstance(depth, int) and isinstance(columns, int):
+        # Winograd's: a block of rows goes through all the weights, if it is at least half as large as they are.
+        wanted, order = minimum(rows // max(depth * columns // (2 * (depth + columns) + 1), 1), _ENOUGH_TASKS), "nbp"
+    elif kernel.packed and at_most(tiles, _BLOCK_TILES) and at_most(rows, columns):
+        order = "bpn" if kernel.turn is None or not is_small(kernel) else order
+    blocks = maximum(ceil_div(tiles, _BLOCK_TILES), minimum(wanted, tiles // 2))
+    counts = {"b": batch, "n": (blocks,), "p": (panels,)}
+    backward = None if kernel.turn is None else kernel.turn % 2
+    with task_grid(k, [count for name in order for count in counts[name]], backward) as index:
+        taken = iter(index)
+        at = {name: tuple(islice(taken, len(counts[name]))) for name in order}
+        yield at["b"], at["p"][0], tiles * at["n"][0] // blocks, tiles * (at["n"][0] + 1) // blocks
 
 
 def schedule_product(k: Builder, reader: Reader, kernel: Product) -> Size:
     rows, columns, lanes = kernel.row.extent, kernel.column.extent, k.target.lanes(kernel.left.dtype)
     batches, panels, tiles = product(extents(kernel.axes)), ceil_div(columns, PANEL), ceil_div(rows, k.target.tile_rows)
     operands = Operands.of(k, kernel)
-    wanted = ceil_div(_ENOUGH_TASKS, max(bounds(batches * panels)[0], 1))
-    blocks = maximum(ceil_div(tiles, _BLOCK_TILES), minimum(wanted, tiles // 2))
-    # Threads take runs of tasks. Each has its own rows, unless the weights are the larger part: then its own panels.
-    by_panel = kernel.packed and at_most(tiles, _BLOCK_TILES) and at_most(rows, columns) and kernel.turn is None
-    with task_grid(k, (*extents(kernel.axes), *(blocks, panels)[:: -1 if by_panel else 1])) as (*batch, block, panel):
-        block, panel = (panel, block) if by_panel else (block, panel)
-        first, stop = tiles * block // blocks, tiles * (block + 1) // blocks
-        place, panel = dict(zip(kernel.axes, batch, strict=True)), in_turn(kernel, panel, panels)
-        panel = panel if isinstance(panel, int) else k.bind(k.size(panel), panels)
+    with _tasks(k, kernel, tiles, panels) as (batch, panel, first, stop):
+        place = dict(zip(kernel.axes, batch, strict=True))
         for width in _panel_widths(k, columns, panel):
             _Task(k, reader, kernel, place, operands, panel * PANEL, width, first, stop - first).emit()
     vectors = batches * ceil_div(columns, lanes)
@@ -99,13 +124,20 @@ class _Task:
             shared = k.scratch(dtype, tallest * PANEL)
             for rows in heights:
                 with when_equal(k, height, rows):
-                    sums = k.scratch(dtype, rows * PANEL) if rows in unrolled else shared
-                    self.multiply(tile, row, rows, sums, staged)
-                    for offset in range(rows) if rows in unrolled else ():
-                        self.finish(row, offset, sums, regained)
+                    for vectors, progress in self.register_tiles(tile, rows):
+                        where = self.place, row, rows, self.column, vectors
+                        inner = RegisterTile(k, self.reader, self.kernel, *where, progress, self.operands, staged)
+                        if rows not in unrolled:
+                            inner.into(shared, vectors[0].start)
+                            continue
+                        inner.into(sums := k.scratch(dtype, rows * PANEL), 0)
+                        width = minimum(len(vectors) * vectors[0].lanes, self.width - vectors[0].start)
+                        width = width if vectors[-1].mask is not None else len(vectors) * vectors[0].lanes
+                        for offset in range(rows):
+                            self.finish(row, offset, sums, regained, vectors[0].start, width)
             if unrolled != heights:
                 with k.when(k.size(height) < min(unrolled, default=tallest + 1)), k.loop(height) as line:
-                    self.finish(row, line, shared, regained)
+                    self.finish(row, line, shared, regained, 0, self.width)
 
     def rows_of(self, tile: Size, heights: list[int]) -> tuple[Size, Size]:
         """A tile's first row and its height. The taller tiles come first."""
@@ -152,15 +184,10 @@ class _Task:
                 k.store(lacking, strip.start + start, total.value * 128)
         return lacking
 
-    def multiply(self, tile: Size, row: Size, rows: int, sums: Buffer, staged: Buffer | None) -> None:
-        """Fill `sums` with some rows of the product, a register tile at a time."""
+    def register_tiles(self, tile: Size, rows: int) -> Iterator[tuple[list[Strip], Progress | None]]:
+        """The vectors of each register tile across the panel."""
         k, dot = self.k, self.operands.dot
-        lanes = k.target.lanes(sums.dtype) if dot is None else dot.columns
-
-        def fill(vectors: list[Strip], progress: Progress | None) -> None:
-            where = self.place, row, rows, self.column, vectors
-            RegisterTile(k, self.reader, self.kernel, *where, progress, self.operands, staged).into(sums)
-
+        lanes = k.target.lanes(self.kernel.left.dtype) if dot is None else dot.columns
         # A tile of few rows is wider, so that it still has enough sums in flight to hide the latency of each.
         room = (k.target.vector_registers - 2) // (rows + 1) if rows > 1 else k.target.vector_registers // 2
         if rows == 1 and dot is not None and k.target.vector_bytes > 16:
@@ -168,26 +195,28 @@ class _Task:
         elif dot is None and self.operands.unit > 4:
             room = min(room, k.target.vector_registers // 4)  # each word of nibbles stays in a register too
         span = min(lanes * min(1 << max(room, 1).bit_length() - 1, k.target.tile_vectors), PANEL)
+        if isinstance(self.width, int) and self.width <= lanes * min(room, k.target.tile_vectors):
+            span = PANEL  # all in one tile
         if not isinstance(self.width, int):
             with k.loop(ceil_div(self.width, lanes)) as step:
-                fill([Strip(step * lanes, lanes, k.first_lanes(self.width - step * lanes, lanes))], None)
+                yield [Strip(step * lanes, lanes, k.first_lanes(self.width - step * lanes, lanes))], None
             return
         (whole, rest), across = divmod(self.width, span), PANEL // span
         if whole:
             with k.loop(whole) as group:
                 vectors = [Strip(group * span + start, lanes) for start in range(0, span, lanes)]
-                fill(vectors, Progress(tile * across + group, self.tiles, across))
+                yield vectors, Progress(tile * across + group, self.tiles, across)
         if rest:
             vectors = [Strip(whole * span + at, lanes, k.first_lanes(rest - at, lanes)) for at in range(0, rest, lanes)]
-            fill(vectors, Progress(tile, self.tiles, 1))
+            yield vectors, Progress(tile, self.tiles, 1)
 
-    def finish(self, row: Size, offset: Size, sums: Buffer, regained: Buffer | None) -> None:
-        """Run the epilogue along one row of sums."""
+    def finish(self, row: Size, offset: Size, sums: Buffer, regained: Buffer | None, first: Size, width: Size) -> None:
+        """Run the epilogue along one row of sums, which are those of some of the panel's columns."""
         k, reader, kernel = self.k, self.reader, self.kernel
-        for strip in strips(k, self.width, min(reader.widest(kernel.column), PANEL), reader.lanes):
+        for strip in strips(k, width, min(reader.widest(kernel.column), PANEL), reader.lanes):
             total = k.load(sums, offset * PANEL + strip.start, strip.lanes)
             known = reader.with_result(
-                total if regained is None else total + k.load(regained, strip.start, strip.lanes)
+                total if regained is None else total + k.load(regained, first + strip.start, strip.lanes)
             )
-            shifted = Strip(self.column + strip.start, strip.lanes, strip.mask)
+            shifted = Strip(self.column + first + strip.start, strip.lanes, strip.mask)
             reader.at(self.place | {kernel.row: row + offset}, kernel.column, shifted, known).store()

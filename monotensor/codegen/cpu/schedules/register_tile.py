@@ -27,6 +27,9 @@ _SHORT_LOOP = 4  # steps that are written out, since a loop would cost as much a
 _SMALL_BYTES = 128 * 1024  # a right operand up to this size is in cache, or too short for prefetching to matter
 _TALL = 4  # rows, from which a tile has loads to spare
 _BYTES_AHEAD = 1024  # of a narrow weight that few rows stream
+_NEAR_ELEMENTS = 5000  # of a panel, up to which it stays in the first-level cache
+_STREAMS = 3  # places from which one row reads a large weight: a core takes them 30% faster than one
+_STEPS_AHEAD = 8  # enough to cover the latency of the second-level cache
 _ROWS_AHEAD = 16  # of an operand that is not packed: enough to cover the latency of memory
 
 
@@ -64,7 +67,7 @@ def _per_word(kernel: Product) -> int:
     return max((PER_WORD.get(name, 1) for name in names), default=1)
 
 
-def _is_small(kernel: Product) -> bool:
+def is_small(kernel: Product) -> bool:
     batches = [each.extent for each in kernel.axes if each in kernel.right.axes]
     elements = product(batches) * kernel.depth.extent * kernel.column.extent
     return at_most(elements * (_stored(kernel) or kernel.right).dtype.itemsize, _SMALL_BYTES * _per_word(kernel))
@@ -75,7 +78,7 @@ def in_turn(kernel: Product, step: Size, steps: Size) -> Size:
 
     So each run starts with what the last one left there. Read the same way each time, none of it would be left.
     """
-    if kernel.turn is None or not _is_small(kernel):
+    if kernel.turn is None or not is_small(kernel):
         return step
     return step + kernel.turn % 2 * (steps - 1 - 2 * step)
 
@@ -109,11 +112,12 @@ class RegisterTile:
     def steps(self) -> Size:
         return ceil_div(self.kernel.depth.extent, self.operands.unit)
 
-    def into(self, sums: Buffer) -> None:
-        """Leave the tile's sums in a buffer that has a panel's width for each row."""
+    def into(self, sums: Buffer, first: Size) -> None:
+        """Leave the tile's sums in a buffer that has a panel's width for each row, from its column `first`."""
         k, (*runs, run), unit, scales = self.k, self.operands.runs, self.operands.unit, self.operands.scales
         outermost, *inner = (self.steps,) if self.staged or scales else (*runs, run // unit)
-        places = [offset * PANEL + vector.start for offset in range(self.rows) for vector in self.vectors]
+        starts = [first + vector.start - self.vectors[0].start for vector in self.vectors]
+        places = [offset * PANEL + start for offset in range(self.rows) for start in starts]
         if scales is None and (at_most(self.kernel.depth.extent, _LONG_DEPTH) or sums.dtype.kind != "f"):
             for at, total in zip(places, self.accumulate(0, [outermost, *inner]), strict=True):
                 k.store(sums, at, total)
@@ -148,9 +152,13 @@ class RegisterTile:
         sets = [[Cell(k.constant(0, dtype, lanes)) for _ in range(size)] for _ in range(ways)]
         with ExitStack() as loops:
             start = first + flatten([*[loops.enter_context(k.loop(count)) for count in counts[:-1]], 0], counts)
-            for way, step in _unrolled(k, counts[-1], ways, _SHORT_LOOP // self.operands.unit):
+            apart = self.rows == 1 and not counts[1:] and self.operands.unit == 1 and not is_small(self.kernel)
+            apart = apart and not k.target.compact
+            at_once = max(ways, _STREAMS) if apart else ways
+            for way, step in _unrolled(k, counts[-1], at_once, _SHORT_LOOP // self.operands.unit, apart):
                 at = start + step
-                self.multiply(in_turn(self.kernel, at, self.steps) if turns else at, sets[way])
+                self.multiply(in_turn(self.kernel, at, self.steps) if turns else at, sets[way % ways])
+                self.prefetch_near(at)
                 self.prefetch(at)
                 self.prefetch_epilogue(at)
         totals = [sum((cell.value for cell in cells[1:]), cells[0].value) for cells in zip(*sets, strict=True)]
@@ -189,11 +197,11 @@ class RegisterTile:
 
     def prefetch(self, step: Size) -> None:
         k, kernel, right, unit = self.k, self.kernel, self.operands.stored, self.operands.unit
-        if right is None or _is_small(kernel) or k.target.compact:
+        if right is None or is_small(kernel) or k.target.compact:
             return
         buffer, line = self.reader.buffers[right.buffer], ALIGNMENT // right.dtype.itemsize
         starts = [self.column + x.start for x in self.vectors[:: max(line // self.vectors[0].lanes, 1)]]
-        streams = range(0, unit, _per_word(kernel))
+        streams, alone = range(0, unit, _per_word(kernel)), at_most(kernel.row.extent, k.target.tile_rows)
 
         def offset(depth: Size, column: Size) -> Size:
             return self.reader.at(self.place | {kernel.depth: depth, kernel.column: column}).offset(right.offset)
@@ -201,13 +209,14 @@ class RegisterTile:
         if not kernel.packed:  # short pieces of rows, which the processor does not take for a stream
             for column in starts:
                 k.prefetch(buffer, offset((step + _ROWS_AHEAD) * unit, column))
-        elif self.progress is not None and self.rows > 2 and not at_most(kernel.row.extent, k.target.tile_rows):
-            # The next panel, evenly over all steps of the task; after the last come the next kernel's weights.
-            # A tile of fewer rows is short of loads as it is.
-            pace = ceil_div(PANEL, maximum(self.progress.down, 2) * self.progress.across)
+        elif self.progress is not None and (self.progress.across > 1 < self.rows if alone else self.rows > 2):
+            # The next panel, evenly over all steps of the task; after the last come the next kernel's weights. A tile
+            # that is a whole task reads one plain stream, and one of very few rows is short of loads as it is.
+            least = 1 if alone else 2
+            pace = ceil_div(PANEL, maximum(self.progress.down, least) * self.progress.across)
             pace = pace if isinstance(pace, int) else k.bind(k.size(pace), PANEL + 1)
             done = self.progress.number * self.steps + step
-            lines = min(bounds(ceil_div(pace, line))[1], max(PANEL // (2 * self.progress.across * line), 1))
+            lines = min(bounds(ceil_div(pace, line))[1], max(PANEL // (least * self.progress.across * line), 1))
             for stream, number in combinations(streams, range(lines)):
                 k.prefetch(
                     buffer, offset(self.steps * unit + stream, self.column) + done * pace + pace * number // lines
@@ -215,6 +224,16 @@ class RegisterTile:
         elif right is not kernel.right:  # decoding leaves too few loads in flight to keep the memory busy
             for stream, column in combinations(streams, starts):
                 k.prefetch(buffer, offset(step * unit + stream, column) + _BYTES_AHEAD // right.dtype.itemsize)
+
+    def prefetch_near(self, step: Size) -> None:
+        """A tile that takes one line from each row of a panel outruns the processor's own prefetching."""
+        k, kernel, right = self.k, self.kernel, self.operands.right
+        if not isinstance(right, Element) or not kernel.packed or k.target.vector_bytes == 1 or self.rows < _TALL:
+            return
+        width, panel = len(self.vectors) * self.vectors[0].lanes, minimum(kernel.column.extent, PANEL)
+        if width * right.dtype.itemsize <= ALIGNMENT and not at_most(panel * kernel.depth.extent, _NEAR_ELEMENTS):
+            at = {kernel.depth: step + _STEPS_AHEAD, kernel.column: self.column + self.vectors[0].start}
+            k.prefetch(self.reader.buffers[right.buffer], self.reader.at(self.place | at).offset(right.offset), True)
 
     def prefetch_epilogue(self, step: Size) -> None:
         """The lines that the epilogue will touch, evenly over the steps."""
@@ -240,13 +259,13 @@ def _cold_streams(kernel: Product) -> dict[int, Size]:
     return {} if kernel.turn is None and at_most(size * len(streams), 4 * _SMALL_BYTES) else streams
 
 
-def _unrolled(k: Builder, count: Size, ways: int, short: int) -> Iterator[tuple[int, Size]]:
-    """Each step of `range(count)`, with the set of sums that it adds to."""
+def _unrolled(k: Builder, count: Size, ways: int, short: int, apart: bool) -> Iterator[tuple[int, Size]]:
+    """Each step of `range(count)`, with the set of sums that it adds to. The ways may lie far `apart`."""
     if isinstance(count, int) and count <= short:
         yield from ((step % ways, step) for step in range(count))
         return
     with k.loop(count // ways) as step:
-        yield from ((way, step * ways + way) for way in range(ways))
+        yield from ((way, step + count // ways * way if apart else step * ways + way) for way in range(ways))
     if not same(count % ways, 0):
         with k.loop(count % ways) as step:
             yield 0, count // ways * ways + step

@@ -1,16 +1,17 @@
 """The schedules of depthwise convolution and of Winograd's transforms. Both have a channel in each lane."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import product as combinations
 
-from monotensor.codegen.kernels.formula import Element, Expr
+from monotensor.codegen.kernels.formula import offsets
 from monotensor.codegen.kernels.kinds import Depthwise, Tiles
 from monotensor.codegen.kernels.views import Axis, extents
 from monotensor.codegen.loops.builder import Builder, Cell, Value
 from monotensor.codegen.loops.reading import Reader
-from monotensor.codegen.loops.strips import Strip, strips, task_grid
+from monotensor.codegen.loops.strips import strips, task_grid
 from monotensor.tensors.symbolic import Size, at_most, ceil_div, key, minimum, product, same
 
 _PLACES = 8  # in a row of a depthwise tile: neighbours share their loads, and hide each other's latency
@@ -26,10 +27,19 @@ def schedule_depthwise(k: Builder, reader: Reader, kernel: Depthwise) -> Size:
     def tile(place: dict[Axis, Size], start: Size, count: int) -> None:
         for strip in strips(k, channel.extent, lanes, lanes):
             sums = [Cell(k.constant(0, kernel.x.dtype, strip.lanes)) for _ in range(count)]
-            for reads, tap in _taps(k, reader, taps, channel, strip):
-                weight = reads(place | tap, kernel.weight)
-                for offset, cell in enumerate(sums):
-                    cell.value = k.mul_add(reads(place | tap | {along: start + offset}, kernel.x), weight, cell.value)
+            for row in _tap_rows(k, taps):
+                # Each vector is loaded once and used at once, so only the sums and a row of weights stay in registers.
+                uses: dict[object, list[tuple[dict[Axis, Size], Cell, Value]]] = defaultdict(list)
+                for tap in row:
+                    weight = reader.at(place | tap, channel, strip).value(kernel.weight)
+                    for offset, cell in enumerate(sums):
+                        at = place | tap | {along: start + offset}
+                        where = map(reader.at(at | {channel: 0}).offset, offsets(kernel.x))
+                        uses[tuple(map(key, where))].append((at, cell, weight))
+                for same_x in uses.values():
+                    x = reader.at(same_x[0][0], channel, strip).value(kernel.x)
+                    for _, cell, weight in same_x:
+                        cell.value = k.mul_add(x, weight, cell.value)
             for offset, cell in enumerate(sums):
                 reader.at(place | {along: start + offset}, channel, strip, reader.with_result(cell.value)).store()
 
@@ -48,28 +58,15 @@ def schedule_depthwise(k: Builder, reader: Reader, kernel: Depthwise) -> Size:
     return vectors * (product(extents(taps)) + reader.cost)
 
 
-Reads = Callable[[dict[Axis, Size], Expr], Value]
-
-
-def _taps(
-    k: Builder, reader: Reader, taps: Sequence[Axis], channel: Axis, strip: Strip
-) -> Iterator[tuple[Reads, dict[Axis, Size]]]:
-    """Each tap, with a way to read that loads no vector twice. As many of the last axes as is sensible are unrolled."""
+def _tap_rows(k: Builder, taps: Sequence[Axis]) -> Iterator[list[dict[Axis, Size]]]:
+    """The taps, in runs along the last axis. As many of the last axes as is sensible are unrolled."""
     sizes = list(map(int, extents(taps)))
     split = next(at for at in range(len(taps) + 1) if math.prod(sizes[at:]) <= _UNROLLED_TAPS)
-    loaded: dict[object, Value] = {}
-
-    def reads(place: dict[Axis, Size], expr: Expr) -> Value:
-        point = reader.at(place, channel, strip)
-        name = (expr, key(reader.at(place | {channel: 0}).offset(expr.offset))) if isinstance(expr, Element) else expr
-        if name not in loaded:
-            loaded[name] = point.value(expr)
-        return loaded[name]
-
     with ExitStack() as loops:
         looped = [loops.enter_context(k.loop(size)) for size in sizes[:split]]
-        for unrolled in combinations(*map(range, sizes[split:])):
-            yield reads, dict(zip(taps, (*looped, *unrolled), strict=True))
+        unrolled = [dict(zip(taps, (*looped, *at), strict=True)) for at in combinations(*map(range, sizes[split:]))]
+        run = min(sizes[-1], _PLACES)
+        yield from (unrolled[first : first + run] for first in range(0, len(unrolled), run))
 
 
 def schedule_tiles(k: Builder, reader: Reader, kernel: Tiles) -> Size:
