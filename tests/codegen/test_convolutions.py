@@ -70,7 +70,7 @@ def test_a_pool_and_what_follows_it_are_one_launch():
 
 @pytest.mark.parametrize(
     ("name", "expected"),
-    [("winograd 2", "float32[4, 4, "), ("winograd 4", "float32[6, 6, "), ("depthwise", "Depthwise")],
+    [("winograd 2", ", 4, 4, "), ("winograd 4", ", 6, 6, "), ("depthwise", "Depthwise")],
 )
 def test_the_op_cases_reach_each_kernel(name, expected):
     (case,) = (case for case in FAMILIES["convolutions"] if case.name == name)

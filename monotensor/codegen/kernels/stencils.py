@@ -23,7 +23,7 @@ def _from_tiles(op: AnyOp, tiles: AnyTensor, *, matrix: Matrix, size: Shape) -> 
 
 # windows[n, places..., c, taps...] times weight[taps..., c], summed over the taps.
 DEPTHWISE = Op(_depthwise).named("depthwise")
-# M d Mᵀ of each window d = windows[n, y, x, c, :, :], as result[n, y, :, :, x, c]. A thread's rows of an image lie together.
+# M d Mᵀ of each window d = windows[n, y, x, c, :, :], as result[n, y, :, :, x, c].
 TO_TILES = Op(_to_tiles).named("to_tiles")
 # M d Mᵀ of each d = tiles[n, y, :, :, x, c], laid side by side as an image and cut to `size`.
 FROM_TILES = Op(_from_tiles).named("from_tiles")

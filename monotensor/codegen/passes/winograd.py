@@ -86,6 +86,7 @@ def winograd(t: Rewriter, x: AnyTensor, weight: AnyTensor, padding: Widths, size
     ).all():
         filters = filters.astype(narrow).astype(x.dtype)
         tiles = tiles.astype(narrow).astype(x.dtype) if narrow.name == "bfloat16" and stored_type(x.native) else tiles
+    # A row of tiles lies together, before the products and after, so each thread keeps to its own part of the memory.
     by_point = tiles.reshape(tiles.shape[0] * tiles.shape[1], points, *tiles.shape[4:]).swapaxes(0, 1)
     sums = t.apply(COPY, (by_point @ filters.reshape(points, 1, inputs, outputs)).swapaxes(0, 1))
     return t.apply(FROM_TILES, sums.reshape(*tiles.shape[:-1], outputs), matrix=a, size=size)

@@ -13,11 +13,12 @@ from itertools import islice
 from monotensor.codegen.cpu.schedules.register_tile import Operands, Progress, RegisterTile, is_small
 from monotensor.codegen.kernels.formula import Element
 from monotensor.codegen.kernels.kinds import Product
-from monotensor.codegen.kernels.views import PANEL, Axis, extents
+from monotensor.codegen.kernels.views import PANEL, Axis, extents, stride
 from monotensor.codegen.loops.builder import Builder, Cell
 from monotensor.codegen.loops.ir import Buffer
 from monotensor.codegen.loops.reading import Reader
 from monotensor.codegen.loops.strips import Strip, strips, task_grid, when_equal
+from monotensor.codegen.memory import typical
 from monotensor.codegen.target import Target
 from monotensor.tensors.symbolic import Shape, Size, at_most, bounds, ceil_div, maximum, minimum, product, same, terms
 
@@ -39,6 +40,12 @@ def fitted(target: Target, kernel: Product) -> Target:
     return replace(target, tile_rows=rows.get(int(ceil_div(columns, target.lanes(dtype)))) or target.tile_rows)
 
 
+def _is_interleaved(kernel: Product) -> bool:
+    """Whether the results of a batch lie between each other's rows, as those of Winograd's points do."""
+    step = stride(kernel.store, kernel.axes[-1]) if kernel.axes else None
+    return step is not None and 0 < typical(step) < typical(kernel.row.extent * kernel.column.extent)
+
+
 @contextmanager
 def _tasks(k: Builder, kernel: Product, tiles: Size, panels: Size) -> Iterator[tuple[Shape, Size, Size, Size]]:
     """The batch, the panel, and the first and last tile of each task.
@@ -49,8 +56,8 @@ def _tasks(k: Builder, kernel: Product, tiles: Size, panels: Size) -> Iterator[t
     rows, depth, columns, batch = kernel.row.extent, kernel.depth.extent, kernel.column.extent, extents(kernel.axes)
     wanted: Size = ceil_div(_ENOUGH_TASKS, max(bounds(product(batch) * panels)[0], 1))
     order = "bnp"  # the batch, the blocks of rows and the panels, from outermost to innermost
-    if kernel.packed and kernel.right.axes & {*kernel.axes} and isinstance(depth, int) and isinstance(columns, int):
-        # Winograd's: a block of rows goes through all the weights, if it is at least half as large as they are.
+    if kernel.packed and _is_interleaved(kernel) and isinstance(depth, int) and isinstance(columns, int):
+        # A block of rows goes through the whole batch, if it is at least half as large as the weights are.
         wanted, order = minimum(rows // max(depth * columns // (2 * (depth + columns) + 1), 1), _ENOUGH_TASKS), "nbp"
     elif kernel.packed and at_most(tiles, _BLOCK_TILES) and at_most(rows, columns):
         order = "bpn" if kernel.turn is None or not is_small(kernel) else order
@@ -131,10 +138,10 @@ class _Task:
                             inner.into(shared, vectors[0].start)
                             continue
                         inner.into(sums := k.scratch(dtype, rows * PANEL), 0)
-                        width = minimum(len(vectors) * vectors[0].lanes, self.width - vectors[0].start)
-                        width = width if vectors[-1].mask is not None else len(vectors) * vectors[0].lanes
+                        first, room = vectors[0].start, len(vectors) * vectors[0].lanes
+                        width = room if vectors[-1].mask is None else minimum(room, self.width - first)
                         for offset in range(rows):
-                            self.finish(row, offset, sums, regained, vectors[0].start, width)
+                            self.finish(row, offset, sums, regained, first, width)
             if unrolled != heights:
                 with k.when(k.size(height) < min(unrolled, default=tallest + 1)), k.loop(height) as line:
                     self.finish(row, line, shared, regained, 0, self.width)
@@ -195,8 +202,9 @@ class _Task:
         elif dot is None and self.operands.unit > 4:
             room = min(room, k.target.vector_registers // 4)  # each word of nibbles stays in a register too
         span = min(lanes * min(1 << max(room, 1).bit_length() - 1, k.target.tile_vectors), PANEL)
-        if isinstance(self.width, int) and self.width <= lanes * min(room, k.target.tile_vectors):
-            span = PANEL  # all in one tile
+        plain = k.target.is_x86 and k.target.has_fma and isinstance(self.kernel.right, Element)
+        if plain and at_most(self.width, (k.target.vector_registers - 1) // (rows + 1) * lanes):
+            span = PANEL  # one tile takes it all, with every register
         if not isinstance(self.width, int):
             with k.loop(ceil_div(self.width, lanes)) as step:
                 yield [Strip(step * lanes, lanes, k.first_lanes(self.width - step * lanes, lanes))], None
