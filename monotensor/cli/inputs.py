@@ -18,7 +18,7 @@ def parse_inputs(options: Sequence[str]) -> dict[str, Spec]:
     for option in options:
         match = re.fullmatch(r"(.+):([^:]+):([^:]*)", option)
         axes = [axis.strip() for axis in match[3].split(",")] if match and match[3] else []
-        if not match or not all(re.fullmatch(r"[0-9]+|[^\W\d][^=]*", axis) for axis in axes):
+        if not match or not all(re.fullmatch(r"[0-9]{1,19}|[^\W\d][^=]*", axis) for axis in axes):
             raise UsageError(
                 f"--input takes NAME:DTYPE:SHAPE, where each size is a whole number or a name, "
                 f"as in x:float32:batch,784, not {option!r}"
@@ -32,7 +32,7 @@ def parse_inputs(options: Sequence[str]) -> dict[str, Spec]:
 def parse_sizes(options: Sequence[str]) -> dict[str, int | Dim]:
     sizes: dict[str, int | Dim] = {}
     for option in options:
-        match = re.fullmatch(r"(.+)=(?:([0-9]+)|([0-9]*)\.\.([0-9]*))", option)
+        match = re.fullmatch(r"(.+)=(?:([0-9]{1,19})|([0-9]{0,19})\.\.([0-9]{0,19}))", option)
         if not match:
             raise UsageError(f"--size takes NAME=MIN..MAX or NAME=SIZE, as in seq=1..512, not {option!r}")
         name, fixed, low, high = match.groups()

@@ -9,13 +9,12 @@ from monotensor.artifacts.deployment import default_target
 from monotensor.artifacts.emulation import emulator_for
 from monotensor.artifacts.ledger import ledger_lines
 from monotensor.artifacts.linker import library_file
+from monotensor.cli.manifests import checked_manifest
 from monotensor.cli.report import UsageError
 from monotensor.codegen.target import NAMED, Target, runs_here, variants
-from monotensor.runtime.artifact import LEDGER, MANIFEST, read_manifest
+from monotensor.runtime.artifact import LEDGER, MANIFEST
 from monotensor.runtime.signature import ArrayInfo, Signature
 from monotensor.tensors.symbolic import LARGEST_SIZE
-
-_ALWAYS = ("name", "entries", "state", "state_bytes", "weight_bytes")
 
 
 def find_artifacts(path: Path) -> dict[Path, Any]:
@@ -26,12 +25,10 @@ def find_artifacts(path: Path) -> dict[Path, Any]:
     inside = [file for depth in (1, 2) for file in folder.glob("[!.]*/" * depth + MANIFEST)]
     files = [folder / MANIFEST] if (folder / MANIFEST).exists() else sorted(inside)
     # Other programs have files of that name too, but neither a header nor a runtime beside them.
-    found = {x.parent: read_manifest(x) for x in files if any(x.parent.glob("*.h")) or (x.parent / "_runtime").is_dir()}
+    ours = [x for x in files if any(x.parent.glob("*.h")) or (x.parent / "_runtime").is_dir()]
+    found = {x.parent: checked_manifest(x) for x in ours}
     if not found:
         raise UsageError(f"{path} holds no artifact; build one with monotensor specialize")
-    for package, manifest in found.items():
-        if missing := [key for key in _ALWAYS if key not in manifest]:
-            raise UsageError(f"{package / MANIFEST} is damaged, as it has no {missing[0]}; build the artifact again")
     return found
 
 

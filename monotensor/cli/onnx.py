@@ -47,7 +47,7 @@ def parse_const(options: Sequence[str]) -> dict[str, Any]:
             raise UsageError(f"--const {name} is given twice")
         try:
             values[name] = np.load(text) if text.endswith(".npy") else json.loads(text.lower())
-        except (ValueError, EOFError):
+        except (ValueError, EOFError, RecursionError):
             name = ""
         if not name:
             raise UsageError(

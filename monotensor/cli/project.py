@@ -47,7 +47,7 @@ def read_requests(path: Path) -> list[Request]:
     """Each table of the section is a model, named by its key. The section's other keys are defaults for all."""
     try:
         section: Any = tomllib.loads(path.read_text("utf-8-sig"))
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML: {error}") from None
     for part in _SECTION.split("."):
         section = section.get(part) if isinstance(section, dict) else None

@@ -9,7 +9,7 @@ MOST_THREADS = 256
 
 
 def check_threads(threads: object, source: str = "threads") -> int:
-    if not str(threads).isdecimal() or not 1 <= int(str(threads)) <= MOST_THREADS:
+    if not (str(threads).isdecimal() and len(str(threads)) < 20) or not 1 <= int(str(threads)) <= MOST_THREADS:
         raise BackendError(f"{source} must be a whole number from 1 to {MOST_THREADS}, not {threads!r}")
     return int(str(threads))
 

@@ -139,7 +139,7 @@ def as_dtype(dtype: DTypeLike) -> DType:
     try:
         if dtype is not None:  # which NumPy takes for float64
             return ELEMENTS[np.dtype(dtype).newbyteorder("=")].dtype
-    except (KeyError, TypeError):
+    except (KeyError, TypeError, ValueError, SyntaxError):  # NumPy parses a name with a comma as Python
         pass
     names = ", ".join([*[known.name for known in ELEMENTS], "bfloat16"])
     raise DTypeError(f"{dtype!r} is not a supported element type; use one of {names}")

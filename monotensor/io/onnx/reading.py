@@ -103,7 +103,7 @@ class _Reader:
             raise FormatError("\n  ".join(lines))
 
     def opsets(self, imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
-        return {_domain(each.domain): each.version for each in imports}
+        return {_domain(each.domain): max(each.version, 0) for each in imports}
 
     def check_type(self, code: int, where: str) -> None:
         self.halves |= code in HALVES
@@ -327,7 +327,10 @@ class _Definition:
             if schema.has_function:
                 function = schema.function_body
             else:
-                written = schema.get_context_dependent_function(self.node.SerializeToString(), list(types))
+                try:
+                    written = schema.get_context_dependent_function(self.node.SerializeToString(), list(types))
+                except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError) as error:
+                    raise FormatError(f"the standard does not define it for these inputs: {error}") from None
                 function = FunctionProto.FromString(written)
             if not function.node:
                 raise FormatError("the standard does not define it for these inputs")
