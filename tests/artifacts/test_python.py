@@ -26,6 +26,21 @@ def test_it_agrees_with_the_program_in_process_on_any_number_of_threads(saved):
         package.set_threads(0)
 
 
+def test_it_may_be_called_from_threads_and_after_a_fork(saved):
+    script = """
+import os, numpy, classifier
+from concurrent.futures import ThreadPoolExecutor
+classifier.set_threads(3)
+inputs = [numpy.full((count, 48), 1 / count, "float32") for count in range(1, 2000, 99)]
+expected = list(map(classifier.run, inputs))
+child = os.fork()
+with ThreadPoolExecutor(4) as threads:
+    numpy.testing.assert_equal(list(threads.map(classifier.run, inputs)), expected)
+assert not child or os.waitpid(child, 0)[1] == 0
+"""
+    run(sys.executable, "-B", "-c", script, cwd=saved.folder)
+
+
 def test_the_environment_sizes_the_pool(saved, monkeypatch):
     monkeypatch.setenv("MONOTENSOR_THREADS", "5")
     assert imported(saved.classifier)._program.pool[1] == 5

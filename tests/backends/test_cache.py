@@ -1,5 +1,6 @@
 """The compile cache: whatever happens to it costs only time."""
 
+import errno
 import os
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import pytest
 
 import monotensor as mt
 from monotensor import nn
-from monotensor.backends.ndarray.cache import trim
+from monotensor.backends.ndarray import cache
 
 X = np.ones((2, 8), np.float32)
 ALONE = mt.NdArray(threads=1)
@@ -61,5 +62,15 @@ def test_trimming_drops_the_oldest_entries_and_nothing_else(tmp_path):
     for age, name in enumerate(names):
         (tmp_path / name).write_bytes(bytes(100))
         os.utime(tmp_path / name, (0, 1000 - age))
-    trim(tmp_path, 250)
+    cache.trim(tmp_path, 250)
     assert sorted(path.name for path in tmp_path.iterdir()) == [names[0], names[1], names[3]]
+
+
+def test_a_read_only_cache_is_still_read(folder, monkeypatch):
+    def refuse(*_):  # permissions would not stop root
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    was_cached(mt.exp)
+    monkeypatch.setattr(os, "utime", refuse)
+    monkeypatch.setattr(cache, "write_atomically", refuse)
+    assert [was_cached(mt.exp), was_cached(mt.tanh), was_cached(mt.tanh)] == [1, 0, 0]

@@ -1,5 +1,7 @@
 """Modules survive a trip through a file, and a file that does not fit changes nothing."""
 
+import os
+import pickle
 import subprocess
 import sys
 
@@ -10,6 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 import monotensor as mt
 from monotensor import nn, optim
+from monotensor.cli.onnx import parse_const
 
 
 class Holder(nn.Module):
@@ -269,3 +272,16 @@ def test_the_path_comes_first(path, action):
 def test_the_file_libraries_are_imported_on_use():
     code = "import sys, monotensor; assert not {'safetensors', 'ml_dtypes'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_pickle_is_refused_and_never_run(path):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(path.with_name("ran")),)
+
+    path.write_bytes(pickle.dumps(MakesAFolder()))
+    np.save(path.with_name("objects.npy"), np.array(MakesAFolder()))
+    for read in (mt.load, mt.load_onnx, lambda _: parse_const([f"x={path.with_name('objects.npy')}"])):
+        with pytest.raises(mt.Error):
+            read(path)
+    assert not path.with_name("ran").exists()

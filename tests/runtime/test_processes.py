@@ -93,6 +93,29 @@ def test_a_child_forked_during_a_call_gets_its_own_workers():
     """)
 
 
+def test_sessions_on_threads_and_in_a_child_keep_their_own_state():
+    run("""
+        from concurrent.futures import ThreadPoolExecutor
+        layer, hidden = mt.nn.Linear(256, 256), mt.State(x)
+        def step(value):
+            hidden.value = (layer(hidden.value) + value).tanh()
+            return hidden.value
+        fast = mt.specialize(step, 1.0, backend=mt.NdArray(threads=3))
+        def stream(value):
+            session = fast.session()
+            return [session(value) for _ in range(10)]
+        values = [0.1, 0.2, 0.3, 0.4]
+        separate = list(map(stream, values))
+        with ThreadPoolExecutor(4) as pool:
+            np.testing.assert_equal(list(pool.map(stream, values)), separate)
+        fast(0.1)
+        if (child := os.fork()) == 0:
+            os._exit(0 if all((fast(0.1) == expected).all() for expected in separate[0][1:]) else 1)
+        assert os.waitpid(child, 0)[1] == 0
+        np.testing.assert_equal(fast(0.1), separate[0][1])
+    """)
+
+
 def test_subnormals_are_flushed_inside_a_program_and_nowhere_else():
     tiny = np.full(100_000, 1e-40, np.float32)
     fast = mt.specialize(lambda x: (x * 2).tanh(), tiny, backend=mt.NdArray(threads=2))

@@ -61,6 +61,7 @@ def copied(data: Any, backend: Backend, dtype: DType | None = None) -> AnyTensor
         array = np.array(data, order="C")
     except ValueError as error:
         raise ShapeError(f"cannot make a tensor from lists of uneven length: {error}") from None
+    _check_rank("tensor", array.ndim)
     if not hasattr(data, "dtype"):
         if array.dtype.kind in ("fO" if dtype is None else "iufO" if kind_of(dtype) is Int else ""):
             values = np.array(data, dtype=object)  # NumPy would make floats of a list that holds -1 and 2**63
@@ -79,6 +80,11 @@ def copied(data: Any, backend: Backend, dtype: DType | None = None) -> AnyTensor
             array = array.astype(dtype, copy=False)
     x = backend.from_numpy(array.astype(as_dtype(array.dtype), copy=False).view(as_dtype(array.dtype)))
     return x if dtype is None else cast(x, dtype)
+
+
+def _check_rank(name: str, rank: int) -> None:
+    if rank > LARGEST_RANK:
+        raise ShapeError(f"{name} was given {rank} axes, but a tensor has at most {LARGEST_RANK}")
 
 
 def _check_fits(value: int, dtype: DType) -> None:
@@ -220,8 +226,7 @@ def as_sizes(name: str, sizes: Any) -> Shape:
     sizes = sizes if _is_sequence(sizes) else (sizes,)
     if len(sizes) == 1 and _is_sequence(sizes[0]):
         sizes = sizes[0]
-    if len(sizes) > LARGEST_RANK:
-        raise ShapeError(f"{name} was given {len(sizes)} axes, but a tensor has at most {LARGEST_RANK}")
+    _check_rank(name, len(sizes))
     return tuple([as_size(name, size) for size in sizes])
 
 
