@@ -1,5 +1,7 @@
 """Tensors of more than 2³¹ elements work, and input past a stated limit is refused before any work is done."""
 
+from functools import reduce
+
 import numpy as np
 import pytest
 
@@ -71,6 +73,18 @@ def test_more_elements_than_int32_counts(marked, path, name):
     assert _nonzero(path(function, marked)) == expected
 
 
+def _repeat(step, size="n"):
+    return mt.specialize(lambda x: reduce(lambda x, _: step(x), range(100), x), mt.Spec((size,)))
+
+
+def test_formulas_that_stay_short():
+    x = np.arange(103, dtype=np.float32)
+    shortened = _repeat(lambda x: x[1:])
+    assert [shortened(x).tolist(), shortened(x[:9]).tolist()] == [[100, 101, 102], []]
+    rolled = _repeat(lambda x: mt.concat([x[1:], x[:1]]), mt.Dim("n", min=1))
+    np.testing.assert_array_equal(rolled(x), np.roll(x, -100))
+
+
 @pytest.mark.parametrize(("attempt", "error", "message"), [
     (lambda: mt.zeros((1,) * 33), mt.ShapeError, "at most 32"),
     (lambda: mt.tensor(np.zeros((1,) * 33)), mt.ShapeError, "at most 32"),
@@ -82,6 +96,8 @@ def test_more_elements_than_int32_counts(marked, path, name):
     (lambda: mt.Spec((2**30, 2**30)), MemoryError, "larger than any memory"),
     (lambda: mt.Dim("n", max=2**48 + 1), mt.ShapeError, r"2\*\*48"),
     (lambda: mt.specialize(lambda x: x, mt.Spec(("n", 0)))(np.zeros((2**48 + 1, 0), "float32")), mt.ShapeError, "n <="),
+    (lambda: _repeat(lambda x: mt.pad(x[::2], 1)), mt.TraceError, "formula in n has grown too long"),
+    (lambda: _repeat(lambda x: mt.concat([x[1:], x[:1]])), mt.TraceError, "formula in n has grown too long"),
     (lambda: mt.NdArray(threads=257), mt.BackendError, "from 1 to 256"),
     (lambda: mt.ones(2**31 + 1, "bool", backend=gpu()).numpy(), (mt.BackendError, MemoryError), r"\d"),
 ])  # fmt: skip

@@ -344,7 +344,14 @@ def minimum(a: Size, b: Size) -> Size:
 
 
 def maximum(a: Size, b: Size) -> Size:
-    return b if at_most(a, b) else a if at_most(b, a) else unproved_maximum(a, b)
+    if at_most(a, b):
+        return b
+    match terms(a):  # max(max(x, y) + c, b) == max(x + c, b)  where y + c <= b, so slices of slices do not nest
+        case (((Extreme("max", x, y),), 1), ((), c)):
+            for kept, dropped in ((x, y), (y, x)):
+                if at_most(dropped + c, b):
+                    return maximum(kept + c, b)
+    return a if at_most(b, a) else unproved_maximum(a, b)
 
 
 def unproved_maximum(a: Size, b: Size) -> Size:

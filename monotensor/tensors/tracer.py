@@ -18,10 +18,13 @@ from monotensor.tensors.module import Module
 from monotensor.tensors.numbers import plain
 from monotensor.tensors.ops import AnyOp, Control, Type
 from monotensor.tensors.state import State
-from monotensor.tensors.symbolic import KNOWLEDGE, Shape, Symbolic
+from monotensor.tensors.symbolic import KNOWLEDGE, Shape, Symbolic, variables
 from monotensor.tensors.tensor import AnyTensor, Tensor
 
 T = TypeVar("T")
+
+_DEEPEST_SIZE = 64  # divisions, minima and maxima inside one another: the code that follows a formula recurses
+_LONGEST_SIZE = 100_000  # characters of a formula's key, which can double at each operation
 
 
 def _identity(value: Any) -> Any:
@@ -89,6 +92,11 @@ class Tracer(Transform):
             return self._innermost().apply(op, *operands, **attributes)
         attributes = {name: plain(value) for name, value in attributes.items()}
         shape, dtype = op.infer(*operands, **attributes)
+        if any(isinstance(n, Symbolic) and (n.depth > _DEEPEST_SIZE or len(n.key) > _LONGEST_SIZE) for n in shape):
+            raise TraceError(
+                f"{op} gives a size whose formula in {', '.join(sorted(map(str, variables(*shape))))} has grown too "
+                "long; fix that size in its Spec, or bound it with mt.Dim(min=...), which simplifies slices"
+            )
         return self.record(Node(op, tuple(self.lift(x).native for x in operands), attributes, shape, dtype))
 
     def lift(self, x: AnyTensor) -> AnyTensor:

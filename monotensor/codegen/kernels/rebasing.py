@@ -8,7 +8,7 @@ from typing import TypeAlias
 from monotensor.codegen.kernels.formula import Element, Expr, Write, bundled, rebuilt, walk
 from monotensor.codegen.kernels.kinds import Kernel
 from monotensor.codegen.kernels.views import Axis
-from monotensor.tensors.symbolic import Size, bounds, same, substitute, variables
+from monotensor.tensors.symbolic import Size, bounds, key, same, substitute, variables
 
 # A kernel that does the same once some of its buffers are moved on, and by how many bytes each.
 Rebased: TypeAlias = tuple[Kernel, dict[int, Size]]
@@ -19,7 +19,7 @@ def rebased(kernels: Iterable[Kernel], least_alike: int) -> dict[Kernel, Rebased
     found = {kernel: new for kernel in kernels if (new := _rebased(kernel)) is not None}
     starts: dict[str, set[str]] = defaultdict(set)
     for kernel, moves in found.values():
-        starts[kernel.key].add(repr(moves))
+        starts[kernel.key].add(repr({buffer: key(move) for buffer, move in moves.items()}))
     return {old: new for old, new in found.items() if len(starts[new[0].key]) >= least_alike}
 
 
