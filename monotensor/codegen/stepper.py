@@ -81,10 +81,13 @@ class Stepper:
         known = dict(zip((*cut.graph.inputs, *cut.graph.outputs), (*inputs, *outputs), strict=True))
 
         def place_of(node: Node) -> Place:
+            line = []
             while node not in known and node in cut.heir:
+                line.append(node)
                 node = cut.heir[node]
             if node not in known:
                 known[node] = self._weight(node) if node.op is CONSTANT else temporary(byte_size(node))
+            known.update(dict.fromkeys(line, known[node]))
             return known[node]
 
         steps: list[Step] = []
