@@ -45,8 +45,15 @@ def merged(first: Draft, second: Draft, most_buffers: int | None, repeated: bool
         earlier, later = (host.writes, moved) if host is first else (moved, host.writes)
         writes = _joined(earlier, later) if passed or repeated or _places(earlier) & _places(later) else None
         if writes is not None:
-            return replace(host, writes=writes, fused=tuple(dict.fromkeys(first.fused + second.fused)))
+            both = replace(host, writes=writes, fused=tuple(dict.fromkeys(first.fused + second.fused)))
+            return None if _may_lose_totals(both) else both
     return None
+
+
+def _may_lose_totals(draft: Draft) -> bool:
+    """A kernel that fills its rows does every write along them, so an empty row would not get its own one result."""
+    inner = draft.group.inner
+    return inner is not None and not at_most(1, inner.extent) and 0 < len(draft.row_writes) < len(draft.writes)
 
 
 def _is_map(draft: Draft) -> bool:
