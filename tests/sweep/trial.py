@@ -28,7 +28,7 @@ class Trial:
         drawing = Drawing(random, "float32" if self.place == PORTABLE else "float64")
         self.recipe, self.rng = drawing.draw(), np.random.default_rng(random.getrandbits(32))
         assert not drawing.tracer.assumptions.solved
-        turns = [(LARGEST_RUN_SIZE, 5), *random.sample(_EDGES, 2), random.choices(range(1, LARGEST_RUN_SIZE), k=2)]
+        turns = [(LARGEST_RUN_SIZE, 5), *_EDGES, random.choices(range(1, LARGEST_RUN_SIZE), k=2)]
         self.turns = [
             {dim.name: max(size, dim.low) for dim, size in zip(drawing.dims, turn, strict=False)}
             for turn in (turns if drawing.dims else turns[:1])
