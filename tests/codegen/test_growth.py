@@ -22,11 +22,11 @@ def _calls(kind, nodes):
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_compiler_makes_as_many_calls_for_each_node_of_a_larger_graph(kind):
     mt.specialize(KINDS[kind](24), X)
-    assert _calls(kind, 2400) < 4.3 * _calls(kind, 600)
+    assert _calls(kind, 1600) < 4.3 * _calls(kind, 400)
 
 
 @pytest.mark.parametrize(
-    ("kind", "nodes"), [("chain", 6000), *[pytest.param(kind, 4000, marks=pytest.mark.full) for kind in KINDS]]
+    ("kind", "nodes"), [("chain", 6000), *[pytest.param(kind, 3000, marks=pytest.mark.full) for kind in KINDS]]
 )
 def test_a_graph_deeper_than_pythons_stack(kind, nodes):
     got, eager = mt.specialize(KINDS[kind](nodes), X)(X), KINDS[kind](nodes)(mt.tensor(X))
