@@ -52,7 +52,7 @@ def _steps(steps: Sequence[Step], numbers: dict[str, int], indent: str) -> Itera
             case Launch():
                 yield f"{indent}kernel{numbers[step.kernel.key]}  {summary(step)}"
                 yield f"{indent}    stored because {step.reason}"
-            case Loop(_, parts, body, shared=True):
+            case Loop(_, parts, body, seat=Dim()):
                 yield f"{indent}in each of {parts} parts of the batch:"
                 yield from _steps(body, numbers, indent + "  ")
             case Loop(_, limit, body, after):

@@ -6,6 +6,7 @@ from functools import lru_cache, reduce
 from operator import or_
 from typing import Generic, TypeVar
 
+from monotensor.codegen.steps import Loop, Step, Storage, blocks, flat, places
 from monotensor.codegen.target import ALIGNMENT
 from monotensor.tensors.graph import Node
 from monotensor.tensors.symbolic import Size, at_most, ceil_div, product, substitute, unproved_maximum, variables
@@ -76,8 +77,8 @@ class _Bookings:
         above = [leaf >> level for level in range(leaf.bit_length())]
         taken = reduce(or_, [self._holding[at] for at in above] + [self._starting[at] for at in within])
         lowest = ~taken & (taken + 1)
-        for table, places in ((self._holding, within), (self._starting, above)):
-            for at in places:
+        for table, branches in ((self._holding, within), (self._starting, above)):
+            for at in branches:
                 table[at] |= lowest
         return lowest.bit_length() - 1
 
@@ -97,3 +98,31 @@ def plan_slots(steps: Sequence[Sequence[T]], size_of: Callable[[T], Size]) -> li
             slots.append(Slot())
         slots[number].take(item, size_of(item))
     return slots
+
+
+def lay_out(
+    steps: Sequence[Step], is_own: Callable[[Storage], bool], centred: bool
+) -> tuple[list[Slot[Storage]], dict[Storage, Size], Size]:
+    """The slots for some of the steps' buffers, where each buffer starts, and the bytes of them all."""
+    slots = plan_slots([list(filter(is_own, each)) for each in _touched(steps, set())], lambda storage: storage.size)
+    starts: dict[Storage, Size] = {}
+    end: Size = 0
+    for slot in slots:
+        starts |= {item: end + (slot.margin(item.size) if centred else 0) for item in slot.items}
+        end += slot.size
+    return slots, starts, end
+
+
+def _touched(steps: Sequence[Step], seen: set[Storage]) -> Iterator[list[Storage]]:
+    """The buffers that each moment needs. What a loop takes from before, or fills step by step, spans all of it."""
+    for step in steps:
+        own = [place.storage for place in places(step)]
+        if isinstance(step, Loop):
+            inside = [place for each in flat(step.body) for place in places(each)]
+            own += [x.storage for x in inside if x.storage in seen or step.counter in variables(x.offset)]
+        seen.update(own)
+        yield own
+        for block in blocks(step):
+            yield from _touched(block, seen)
+        if isinstance(step, Loop):
+            yield own

@@ -1,18 +1,18 @@
 """The plan of a program: the steps of each entry point, and where every buffer lies."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from numpy.typing import NDArray
 
-from monotensor.codegen.memory import Slot, aligned, plan_slots
+from monotensor.codegen.memory import Slot, aligned, lay_out
 from monotensor.codegen.pairs import in_pairs
 from monotensor.codegen.source import EntryPoint, Source
 from monotensor.codegen.stepper import Stepper
 from monotensor.codegen.steps import Launch, Loop, Place, Step, Storage, blocks, flat, places
 from monotensor.tensors.graph import Graph, Node
-from monotensor.tensors.symbolic import Size, key, variables
+from monotensor.tensors.symbolic import Size, key
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +46,7 @@ class EntryPlan:
             if isinstance(step, Launch):
                 yield step.kernel.key
             elif isinstance(step, Loop):
-                yield f"{step.counter} {step.shared} {isinstance(step.limit, Place) or key(step.limit)}"
+                yield f"{step.counter} {step.seat} {isinstance(step.limit, Place) or key(step.limit)}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,26 +115,5 @@ def _plan_entry(entry: EntryPoint, graph: Graph, stepper: Stepper, state: dict[s
     old = [*range(len(inputs) - entry.overwrites, len(inputs)), *[read_at[name] for name in entry.writes]]
     steps = stepper.renewing(in_pairs(graph), given + reads, results, old)
 
-    touched = [[x for x in storages if x.region == "workspace"] for storages in _touched(steps, set())]
-    slots = plan_slots(touched, lambda storage: storage.size)
-    starts: dict[Storage, Size] = {}
-    end: Size = 0
-    for slot in slots:
-        starts |= {item: end + (slot.margin(item.size) if on_cpu else 0) for item in slot.items}
-        end += slot.size
+    slots, starts, end = lay_out(steps, lambda storage: storage.region == "workspace", centred=on_cpu)
     return EntryPlan(entry, inputs, outputs, tuple(steps), tuple(slots), starts, end)
-
-
-def _touched(steps: Sequence[Step], seen: set[Storage]) -> Iterator[list[Storage]]:
-    """The buffers that each moment needs. What a loop takes from before, or fills step by step, spans all of it."""
-    for step in steps:
-        own = [place.storage for place in places(step)]
-        if isinstance(step, Loop):
-            inside = [place for each in flat(step.body) for place in places(each)]
-            own += [x.storage for x in inside if x.storage in seen or step.counter in variables(x.offset)]
-        seen.update(own)
-        yield own
-        for block in blocks(step):
-            yield from _touched(block, seen)
-        if isinstance(step, Loop):
-            yield own

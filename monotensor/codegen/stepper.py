@@ -11,15 +11,25 @@ from monotensor.codegen.kernels.calls import Call
 from monotensor.codegen.kernels.kinds import Product, RowWise
 from monotensor.codegen.kernels.rebasing import rebased
 from monotensor.codegen.kernels.scratch import stages
-from monotensor.codegen.memory import aligned, byte_size
-from monotensor.codegen.steps import Branch, Check, Launch, Loop, Place, Step, flat, places, relocated, temporary
+from monotensor.codegen.memory import aligned, byte_size, lay_out
+from monotensor.codegen.steps import (
+    MOST_SEATS,
+    Branch,
+    Check,
+    Launch,
+    Loop,
+    Place,
+    Step,
+    relocated,
+    temporary,
+)
 from monotensor.codegen.undo import early_check, saved, undoing, updates_between
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.control import COND, SCAN, WHILE
 from monotensor.tensors.graph import CONSTANT, INPUT, PROJECT, Graph, Node
 from monotensor.tensors.ops import Type
 from monotensor.tensors.routines import CALL
-from monotensor.tensors.symbolic import Dim, Size, product, same
+from monotensor.tensors.symbolic import Dim, Size, minimum, product, same
 
 _ALIKE_SHADERS = 8  # from here, one shader that is told where to start beats compiling them all
 
@@ -131,8 +141,9 @@ class Stepper:
             if_true, if_false = (tuple(self._branch(body, operands[1:], taken)) for body in bodies)
             return [Branch(operands[0], if_true, if_false)]
 
-        parts = node.attributes.get("parts", 1)
-        return self._loop(node, operands, taken) if parts == 1 else [self._in_parts(node, parts, operands, taken)]
+        if "parts" in node.attributes:
+            return [self._in_parts(node, node.attributes["parts"], operands, taken)]
+        return self._loop(node, operands, taken)
 
     def _branch(self, body: Graph, given: list[Place], taken: dict[int, Place]) -> list[Step]:
         """A result in the place of an operand is new `State`. Then the check is past, and nothing here can fail."""
@@ -143,27 +154,28 @@ class Stepper:
             return self.steps(wanted, given, list(apart.values()))
         return [x for x in self.renewing(wanted, given, [*apart.values()], [*old.values()]) if not isinstance(x, Check)]
 
-    def _in_parts(self, node: Node, parts: int, operands: list[Place], taken: dict[int, Place]) -> Loop:
-        """A scan whose body is that of one part of the batch. Each part has temporary buffers of its own."""
-        part, (body,) = next(self._counters), node.attributes["bodies"]
+    def _in_parts(self, node: Node, parts: Size, operands: list[Place], taken: dict[int, Place]) -> Loop:
+        """A node whose body is that of one part of the batch. Each seat has temporary buffers of its own."""
+        part, seat, (body,) = next(self._counters), next(self._counters), node.attributes["bodies"]
 
-        def own(place: Place, like: Node, whole: Size) -> Place:
-            """The rows of this part, in a value of which each step has `whole` bytes."""
-            return (
-                place if same(whole, byte_size(like)) else Place(place.storage, place.offset + part * byte_size(like))
-            )
+        def own(place: Place, like: Node, is_cut: bool = True) -> Place:
+            return Place(place.storage, place.offset + part * byte_size(like)) if is_cut else place
 
-        inputs = list(map(own, operands, body.inputs, _step_bytes(node)))
-        outputs = {at: own(place, body.outputs[at], parts * byte_size(body.outputs[at])) for at, place in taken.items()}
-        steps = self._loop(node, inputs, outputs)
+        outputs = {at: own(place, body.outputs[at]) for at, place in taken.items()}
+        if node.op is SCAN:
+            cut = [not same(whole, byte_size(x)) for whole, x in zip(_step_bytes(node), body.inputs, strict=True)]
+            steps = self._loop(node, list(map(own, operands, body.inputs, cut)), outputs)
+        else:
+            inputs = [own(place, body.inputs[at], at < node.attributes["cut"]) for at, place in enumerate(operands)]
+            steps = self._branch(body, inputs, outputs)
         outside = {place.storage for place in (*operands, *taken.values())}
-        inside = {x.storage for step in flat(steps) for x in places(step) if x.storage.region == "workspace"} - outside
-        wider = {storage: temporary(parts * aligned(storage.size)).storage for storage in inside}
+        _, starts, size = lay_out(steps, lambda x: x.region == "workspace" and x not in outside, centred=True)
+        seats = temporary(minimum(parts, MOST_SEATS) * size).storage
 
         def moved(x: Place) -> Place:
-            return Place(wider[x.storage], x.offset + part * aligned(x.storage.size)) if x.storage in wider else x
+            return Place(seats, seat * size + starts[x.storage] + x.offset) if x.storage in starts else x
 
-        return Loop(part, parts, relocated(steps, moved), (), shared=True)
+        return Loop(part, parts, relocated(steps, moved), (), seat)
 
     def _loop(self, node: Node, operands: list[Place], taken: dict[int, Place]) -> list[Step]:
         (body,), count, counter = node.attributes["bodies"], node.attributes["carries"], next(self._counters)

@@ -11,6 +11,7 @@ from monotensor.tensors.graph import Node
 from monotensor.tensors.symbolic import Dim, Size
 
 Region: TypeAlias = Literal["weights", "state", "workspace", "inputs", "outputs"]
+MOST_SEATS = 64  # threads that can take the steps of one loop
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,14 +51,15 @@ class Check:
 class Loop:
     """Runs `body` `limit` times, or while the bool at `limit` is true. `after` sees the counter's final value.
 
-    The steps of a `shared` loop depend on nothing that another writes, so threads may take them.
+    If it has a `seat`, its steps depend on nothing that another writes, so threads may take them. Each thread is then
+    in a seat of its own, which says where its temporary buffers lie.
     """
 
     counter: Dim
     limit: Size | Place
     body: tuple[Step, ...]
     after: tuple[Step, ...]
-    shared: bool = False
+    seat: Dim | None = None
 
 
 @dataclass(frozen=True, eq=False)

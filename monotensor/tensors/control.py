@@ -5,6 +5,7 @@ Each node's operands are its bodies' inputs in order, so captured values and `St
     scan(*carries, *xs, *captured)       bodies = (step,): those, with one slice of each xs -> *carries, *ys
     cond(predicate, *captured)           bodies = (if true, if false): captured -> results
     while_loop(*carries, *captured)      bodies = (step,): those -> carries. It runs while the first carry is true
+    parts(*cut, *captured)               bodies = (part,): some rows of each of `cut`, captured -> their results
 
 The node itself has no value. `project(node, index=i)` is its result number i.
 """
@@ -173,6 +174,12 @@ def _replay_while(run: Run, given: Tensors, *, bodies: tuple[Graph], carries: in
     )
 
 
+def _replay_parts(run: Run, given: Tensors, *, bodies: tuple[Graph], cut: int, parts: Size) -> Tensors:
+    xs = [x.reshape(parts, *part.shape) for x, part in zip(given[:cut], bodies[0].inputs, strict=False)]
+    return [y.flatten(0, 1) for y in scan(lambda values: run(bodies[0], values + given[cut:]), [], xs, parts, False)]
+
+
 SCAN = Control(_replay_scan, lambda carries, xs, **_: carries + xs).named("scan")
 COND = Control(_replay_cond, lambda **_: 1).named("cond")
 WHILE = Control(_replay_while, lambda carries, **_: carries).named("while_loop")
+PARTS = Control(_replay_parts, lambda cut, **_: cut).named("parts")  # which only the compiler makes

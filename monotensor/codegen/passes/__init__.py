@@ -1,9 +1,8 @@
 """The graph passes, in order. Their result is the same for every CPU target but a microcontroller."""
 
-from functools import partial
-
 from monotensor.codegen.passes.batches import split_batches
 from monotensor.codegen.passes.convolutions import fold_scales, lower_convolutions, share_padding
+from monotensor.codegen.passes.examples import split_examples
 from monotensor.codegen.passes.folding import fold_constants
 from monotensor.codegen.passes.heads import place_heads
 from monotensor.codegen.passes.hoisting import hoist_packing, hoist_products
@@ -22,6 +21,7 @@ PASSES = (
     simplify,
     fold_constants,
     fold_scales,
+    split_examples,
     lower_convolutions,
     hoist_products,
     merge_siblings,
@@ -41,7 +41,8 @@ def optimise(graph: Graph, evaluator: Backend, compact: bool = False) -> Graph:
     In a `compact` one the weights take no more room than they came with.
     """
     for step in PASSES:
-        graph = (partial(lower_convolutions, tiled=False) if compact and step is lower_convolutions else step)(
-            graph, evaluator
-        )
+        if compact and step is lower_convolutions:
+            graph = lower_convolutions(graph, evaluator, tiled=False)
+        elif not (compact and step is split_examples):
+            graph = step(graph, evaluator)
     return unpad_weights(graph, evaluator) if compact else graph

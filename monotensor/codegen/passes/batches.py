@@ -8,10 +8,11 @@ from dataclasses import replace
 
 from monotensor.codegen.memory import byte_size
 from monotensor.codegen.passes.rewrite import Rewriter, has, rewrite
+from monotensor.codegen.passes.rows import cut_operands, shortened
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.control import SCAN
 from monotensor.tensors.graph import Graph, Node
-from monotensor.tensors.ops import Control, Elementwise, Reduction
+from monotensor.tensors.ops import Control
 from monotensor.tensors.symbolic import at_most, same
 from monotensor.tensors.tensor import AnyTensor
 
@@ -44,49 +45,14 @@ def _in_parts(t: Rewriter, scan: Node) -> AnyTensor | None:
 
 
 def _for_rows(body: Graph, changing: tuple[Node, ...], batch: int, rows: int) -> Graph | None:
-    def is_batch(node: Node) -> bool:
-        return same(node.shape[:1], (batch,))
-
-    def shortened(node: Node) -> Node:
-        shape = (rows, *node.shape[1:])
-        attributes = {**node.attributes, "shape": shape} if "shape" in node.attributes else node.attributes
-        return replace(node, operands=tuple(new.get(x, x) for x in node.operands), attributes=attributes, shape=shape)
-
-    def by_rows(node: Node, x: Node) -> bool:
-        """Whether an operand is cut like the node, or is the same for all its rows."""
-        if x.op is Backend.full and is_batch(x) and len(x.shape) == len(node.shape):
-            new.setdefault(x, shortened(x))
-        if x in new:
-            return len(x.shape) == len(node.shape) or node.op is Backend.reshape
-        return len(x.shape) < len(node.shape) or same(x.shape[0], 1)
-
-    new: dict[Node, Node] = {}
-    new |= {node: shortened(node) for node in changing if is_batch(node)}
+    new = {node: shortened(node, (), batch, rows) for node in changing if same(node.shape[:1], (batch,))}
     for node in body.nodes:
-        if any(x in new and x.op is not Backend.full for x in node.operands):
-            if node.op is Backend.matmul:
-                apart = node.operands[1] not in new and len(node.operands[1].shape) == 2
-            else:
-                apart = _keeps_rows(node) and all(by_rows(node, x) for x in node.operands)
-            if not (apart and is_batch(node)):
+        if any(x in new for x in node.operands):
+            pairs = list(zip(node.operands, cut_operands(node, batch) or (), strict=False))
+            if not pairs or any(is_cut != (x in new) and x.op is not Backend.full for x, is_cut in pairs):
                 return None
-            new[node] = shortened(node)
+            operands = [new.get(x) or (shortened(x, (), batch, rows) if is_cut else x) for x, is_cut in pairs]
+            new[node] = shortened(node, operands, batch, rows)
     if not all(x in new for x in body.outputs):
         return None
     return Graph(tuple(new.get(x, x) for x in body.inputs), tuple(new[x] for x in body.outputs))
-
-
-def _keeps_rows(node: Node) -> bool:
-    """Whether an operation with as many rows as its operands makes each from theirs."""
-    options = node.attributes
-    if node.op is Backend.strided_slice:
-        return bool(options["steps"][0] == 1)
-    if node.op is Backend.permute:
-        return bool(options["axes"][0] == 0)
-    if node.op is Backend.concat:
-        return bool(options["axis"] != 0)
-    return isinstance(node.op, Elementwise | Reduction) or node.op in (
-        Backend.reshape,
-        Backend.broadcast_to,
-        Backend.pad,
-    )

@@ -27,7 +27,7 @@ _POINTS = {2: (0, 1, -1), 4: (0, Fraction(3, 4), Fraction(-3, 4), Fraction(3, 2)
 _TRANSFORM_CYCLES = {2: (60, 50), 4: (300, 240)}  # for one vector of channels of one tile: in, and out
 _TILES = {"float16": (2, 4), "bfloat16": (2,)}  # for narrow weights, which the transforms must leave enough bits
 _CACHED_WEIGHTS = 2 << 20  # bytes of one layer, beyond which its weights are taken to come from memory
-_TYPICAL_IMAGE = 224  # stands for a height or width that is given at run time
+TYPICAL_IMAGE = 224  # stands for a height or width that is given at run time
 _MARGIN = 1.15  # by which it must win, since its weights are larger and its rounding errors too
 
 
@@ -53,7 +53,7 @@ def _floats(rows: Sequence[Sequence[Any]]) -> Matrix:
 
 def best_tile(result: Shape, weight: AnyTensor) -> int | None:
     """The quickest m for a result of shape (batch, channels, height, width), or None if the direct way is."""
-    batch, outputs, height, width = max(bounds(result[0])[0], 1), *[typical(n, _TYPICAL_IMAGE) for n in result[1:]]
+    batch, outputs, height, width = max(bounds(result[0])[0], 1), *[typical(n, TYPICAL_IMAGE) for n in result[1:]]
     inputs, narrow = int(weight.shape[1]), stored_type(weight.native)
     vectors_in, vectors_out = ceil_div(inputs, 16), ceil_div(outputs, 16)
 

@@ -11,14 +11,16 @@ from monotensor.codegen.cpu.llvm.builtin import render_builtin
 from monotensor.codegen.cpu.llvm.float_mode import float_mode
 from monotensor.codegen.cpu.llvm.kernel import render_kernel
 from monotensor.codegen.cpu.llvm.pool import release_pool
-from monotensor.codegen.cpu.llvm.writer import Function, Module, Operand
+from monotensor.codegen.cpu.llvm.writer import NULL, Function, Module, Operand
 from monotensor.codegen.cpu.schedules import Scheduled, schedule
 from monotensor.codegen.cpu.sizes import schedule_guards, schedule_sizes
 from monotensor.codegen.loops.ir import Procedure
+from monotensor.codegen.memory import typical
 from monotensor.codegen.plan import EntryPlan, Plan
-from monotensor.codegen.steps import Branch, Check, Launch, Loop, Place, Region, Step
+from monotensor.codegen.steps import MOST_SEATS, Branch, Check, Launch, Loop, Place, Region, Step, flat
 from monotensor.codegen.target import Target
 from monotensor.runtime.abi import symbol
+from monotensor.runtime.threads import MOST_THREADS
 from monotensor.tensors.symbolic import Size, Symbolic, Variable, at_most, bounds, key, minimum
 
 TIMES = "times"  # in a timed program: each launch adds its nanoseconds to its own element
@@ -181,10 +183,10 @@ class _Run:
                     for holds, inside in ((taken, if_true), (taken.equals(0), if_false)):
                         with f.when(holds):
                             self.block(inside)
-                case Loop(shared=True) if self.pool is not None:
-                    self.share(step, self.pool)
-                case Loop():
+                case Loop(seat=None):
                     self.loop(step)
+                case Loop():
+                    self.share(step)
 
     def loop(self, loop: Loop) -> None:
         f, limit, cell = self.f, loop.limit, self.f.array([self.f.number(0)])
@@ -200,26 +202,50 @@ class _Run:
         self.block(loop.after)
         del self.numbers.given[loop.counter]
 
-    def share(self, loop: Loop, pool: Operand) -> None:
-        """Launch a loop as a kernel whose tasks are its steps."""
-        f, given, parts = self.f, self.numbers.given, self.f.number(int(loop.limit))  # type: ignore[arg-type]
-        inner = f.module.function(next(self.numbers.names), "i32", ["ptr", self.word, self.word], attributes="noinline")
-        sharers = f.array([f.number(1)])
-        with f.when(f.cast("ptrtoint", pool, self.word).differs(0)):
-            f.store(f.least(f.load(self.word, pool, 1), parts), sharers)
-        words = [*self.regions.values(), *given.values(), f.load(self.word, sharers)]
-        taken = iter([inner.load(word.type, inner.arguments[0], number) for number, word in enumerate(words)])
-        regions = dict(zip(self.regions, taken, strict=False))
-        run = _Run(
-            _Numbers(inner, self.plan, dict(zip(given, taken, strict=False))), regions, self.kernels, None, self.times
-        )
-        run.sharers = next(taken)
-        with inner.loop(*inner.arguments[1:]) as part:
-            run.numbers.given[loop.counter] = part
+    def share(self, loop: Loop) -> None:
+        """Threads take whole steps of a loop. If too few are left for that, they share the kernels of each instead."""
+        f, limit = self.f, loop.limit
+        assert not isinstance(limit, Place)
+        steps, pool, inner = self.numbers.of([limit])(limit), self.pool or NULL, self.stepping(loop)
+        following, known = f.array([f.number(0)]), [*self.regions.values(), *self.numbers.given.values()]
+        if self.pool is not None:
+            with f.when(f.cast("ptrtoint", pool, self.word).differs(0)):
+                threads = f.load(self.word, pool, 1)
+                kernels = [self.kernels[step.kernel.key] for step in flat(loop.body) if isinstance(step, Launch)]
+                useful = f.least(threads, f.number(min(max([1, *[typical(x.threads) for x in kernels]]), MOST_THREADS)))
+                left = steps % threads
+                stop = f.select(left * 4 > useful * 3, steps, steps - left)
+                seats = f.least(f.least(threads, stop), f.number(MOST_SEATS))
+                with f.when(seats > 1):
+                    words = f.array([*known, NULL, NULL, following, stop, seats])
+                    self.note(f.call("i32", "launch", pool, self.ticket, inner, words, seats, seats))
+                    f.store(stop, following)
+        words = f.array([*known, pool, self.ticket, following, steps, f.number(1)])
+        self.note(f.call("i32", inner, words, f.number(0), f.number(1)))
+
+    def stepping(self, loop: Loop) -> Operand:
+        """A kernel whose tasks are seats. Each takes the following step of the loop, until they come to a stop."""
+        assert loop.seat is not None
+        name, word = next(self.numbers.names), self.word
+        f = self.f.module.function(name, "i32", ["ptr", word, word], attributes="noinline")
+        kinds = [x.type for x in (*self.regions.values(), *self.numbers.given.values())] + ["ptr"] * 3 + [word] * 2
+        *known, pool, ticket, following, stop, sharers = (f.load(x, f.arguments[0], at) for at, x in enumerate(kinds))
+        numbers = _Numbers(f, self.plan, dict(zip(self.numbers.given, known[len(self.regions) :], strict=True)))
+        run = _Run(numbers, dict(zip(self.regions, known, strict=False)), self.kernels, self.pool and pool, self.times)
+        run.ticket, run.sharers = ticket, sharers
+        with f.loop(*f.arguments[1:]) as numbers.given[loop.seat], f.forever() as done:
+            if self.pool is None:
+                f.store((step := f.load(self.word, following)) + 1, following)
+            else:
+                step = f.let(self.word, f"atomicrmw add {following}, {f.number(1)} monotonic")
+            f.leave_unless(step < stop, done)
+            numbers.given[loop.counter] = step
             run.block(loop.body)
-        inner.ret(inner.load("i32", run.status))
-        result = f.call("i32", "launch", pool, self.ticket, inner.address, f.array(words), parts, parts)
-        f.store(f.load("i32", self.status) | result, self.status)
+        f.ret(f.load("i32", run.status))
+        return f.address
+
+    def note(self, status: Operand) -> None:
+        self.f.store(self.f.load("i32", self.status) | status, self.status)
 
     def launch(self, launch: Launch, value: Callable[[Size], Operand]) -> None:
         f, kernel = self.f, self.kernels[launch.kernel.key]
@@ -236,7 +262,7 @@ class _Run:
             result = f.call("i32", "launch", self.pool, self.ticket, task, self.arguments, tasks, value(kernel.threads))
         else:
             result = f.call("i32", task, self.arguments, f.number(0), tasks)
-        f.store(f.load("i32", self.status) | result, self.status)
+        self.note(result)
 
     @contextmanager
     def timed(self, launch: Launch) -> Iterator[None]:
