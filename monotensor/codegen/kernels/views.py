@@ -28,7 +28,7 @@ from monotensor.tensors.tensor import AnyTensor
 from monotensor.tensors.windows import Widths
 
 PANEL = 64  # columns: a whole number of register tiles on every target
-_LINE = 16  # a narrower matrix is padded only to this, which keeps its rows aligned
+LINE = 16  # a narrower matrix is padded only to this, which keeps its rows aligned
 
 
 @final
@@ -151,7 +151,7 @@ def stride_of(node: Node, along: int) -> Size:
 
 def _packed(op: AnyOp, /, matrix: AnyTensor) -> Type:
     *batch, depth, columns = matrix.shape
-    width = min(PANEL, int(ceil_div(columns, _LINE)) * _LINE) if isinstance(columns, int) else PANEL
+    width = min(PANEL, int(ceil_div(columns, LINE)) * LINE) if isinstance(columns, int) else PANEL
     return Type((*batch, ceil_div(columns, width), depth, width), matrix.dtype)
 
 
@@ -180,6 +180,6 @@ def _padded_index(index: Shape, result: Shape, operand: Shape, *, widths: Widths
 PADDED: View[...] = View(rules.pad, _padded_index).named("padded")
 # Gives a value a place of its own, in row-major order.
 COPY = Op(lambda op, x: Type(x.shape, x.dtype), lambda backend, x: x).named("copy")
-# (..., depth, columns) -> (..., panels, depth, width): each panel is contiguous. Kernels never read the padding.
+# (..., depth, columns) -> (..., panels, depth, width): each panel is contiguous. No result depends on the padding.
 PACK = Op(_packed, _pack).named("pack")
 UNPACK: View[...] = View(lambda op, x, *, shape: Type(shape, x.dtype), packed_index, _unpack).named("unpack")

@@ -36,7 +36,7 @@ def fitted(target: Target, kernel: Product) -> Target:
     if not (target.is_x86 and isinstance(columns, int) and isinstance(kernel.right, Element)):
         return target
     # One vector needs more rows to hide its latency. Three fit in sixteen registers with four rows.
-    rows = {1: 8, 3: 4 if target.vector_registers == 16 and target.has_fma else 0}
+    rows = {1: 8, 3: 4 if target.vector_registers == 16 and target.has_fma and kernel.packed else 0}
     return replace(target, tile_rows=rows.get(int(ceil_div(columns, target.lanes(dtype)))) or target.tile_rows)
 
 
@@ -202,7 +202,7 @@ class _Task:
         elif dot is None and self.operands.unit > 4:
             room = min(room, k.target.vector_registers // 4)  # each word of nibbles stays in a register too
         span = min(lanes * min(1 << max(room, 1).bit_length() - 1, k.target.tile_vectors), PANEL)
-        plain = k.target.is_x86 and k.target.has_fma and isinstance(self.kernel.right, Element)
+        plain = k.target.is_x86 and k.target.has_fma and self.kernel.packed and isinstance(self.kernel.right, Element)
         if plain and at_most(self.width, (k.target.vector_registers - 1) // (rows + 1) * lanes):
             span = PANEL  # one tile takes it all, with every register
         if not isinstance(self.width, int):

@@ -12,7 +12,7 @@ from monotensor.codegen.cpu.schedules.dots import Dot
 from monotensor.codegen.kernels.formula import Apply, Element, Expr, Lookup, Write, offsets, walk
 from monotensor.codegen.kernels.kinds import Product
 from monotensor.codegen.kernels.narrow import PER_WORD
-from monotensor.codegen.kernels.views import PANEL, Axis, divisors, extents, nest
+from monotensor.codegen.kernels.views import LINE, PANEL, Axis, divisors, extents, nest
 from monotensor.codegen.loops.builder import Builder, Cell, Value
 from monotensor.codegen.loops.ir import Buffer
 from monotensor.codegen.loops.reading import Reader
@@ -136,9 +136,9 @@ class RegisterTile:
                 k.store(sums, at, earlier + total if factor is None else k.mul_add(total, factor, earlier))
 
     def across(self, expr: Expr, depth: Size) -> list[Value]:
-        """A formula of the right operand along the tile's columns. Narrow panels are padded, so they need no mask."""
+        """A formula of the right operand along the tile's columns. Panels are padded, so they need no mask."""
         kernel, place = self.kernel, self.place | {self.kernel.depth: depth}
-        padded = kernel.packed and not isinstance(kernel.right, Element)
+        padded = kernel.packed and (not isinstance(kernel.right, Element) or self.vectors[0].lanes <= LINE)
         strips = [Strip(self.column + x.start, x.lanes, None if padded else x.mask) for x in self.vectors]
         return [self.reader.at(place, kernel.column, strip).value(expr) for strip in strips]
 
