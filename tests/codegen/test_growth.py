@@ -2,6 +2,8 @@
 
 import cProfile
 import pstats
+from functools import reduce
+from operator import add, mul
 
 import numpy as np
 import pytest
@@ -73,3 +75,20 @@ def test_the_call_from_python_has_no_more_code_for_more_arrays():
         return text[text.index("@call0(") :].count(" br ")
 
     assert branches(40) == branches(2)
+
+
+def test_a_long_loop_body_is_not_copied_kernel_by_kernel():
+    small, large = (mt.specialize(KINDS["scan"](nodes), X).metadata()["code_bytes"] for nodes in (100, 400))
+    assert large - small < 150 * 200  # bytes for each further launch
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: mt.softmax(reduce(mul, [1.001] * 1100, x @ x.T)) @ x,
+        lambda x: mt.scan(lambda total, row: (reduce(add, [row] * 1100, total), None), x[0], x)[0],
+    ],
+    ids=["scales before a softmax", "terms of a carry"],
+)
+def test_patterns_are_not_followed_down_pythons_stack(function):
+    np.testing.assert_allclose(mt.specialize(function, X)(X), function(mt.tensor(X)), rtol=1e-3, atol=1e-3)

@@ -30,10 +30,15 @@ def hoist_products(graph: Graph, evaluator: Backend) -> Graph:
 
 def _terms(body: Graph, node: Node) -> list[Node]:
     """What a node is the sum of, where nothing else takes the partial sums."""
-    private = len(body.users[node]) + body.outputs.count(node) == 1
-    if node.op is Backend.add and private and all(same(x.shape, node.shape) for x in node.operands):
-        return [term for x in node.operands for term in _terms(body, x)]
-    return [node]
+    terms, pending = [], [node]
+    while pending:
+        node = pending.pop()
+        private = len(body.users[node]) + body.outputs.count(node) == 1
+        if node.op is Backend.add and private and all(same(x.shape, node.shape) for x in node.operands):
+            pending += node.operands[::-1]
+        else:
+            terms.append(node)
+    return terms
 
 
 def _factors(term: Node) -> tuple[Node, ...]:

@@ -43,13 +43,21 @@ def _layer(graph: Graph, node: Node) -> _Layer | None:
 
 
 def _merged_part(
-    layers: Sequence[_Layer], start: Size, stop: Size, t: Rewriter, new: Callable[[Node], AnyTensor]
+    layers: Sequence[_Layer],
+    made: dict[Node, AnyTensor],
+    start: Size,
+    stop: Size,
+    t: Rewriter,
+    new: Callable[[Node], AnyTensor],
 ) -> AnyTensor:
-    # Weights and biases are constants, which a replay leaves as they are.
-    whole = new(layers[0].x) @ concat([t.tensor(layer.weight) for layer in layers], axis=1)
-    if layers[0].bias is not None:
-        whole = whole + concat([t.tensor(layer.bias) for layer in layers if layer.bias is not None])
-    return whole[..., start:stop]
+    """`made` keeps the whole product for the other parts."""
+    if (x := new(layers[0].x)).native not in made:
+        # Weights and biases are constants, which a replay leaves as they are.
+        whole = x @ concat([t.tensor(layer.weight) for layer in layers], axis=1)
+        if layers[0].bias is not None:
+            whole = whole + concat([t.tensor(layer.bias) for layer in layers if layer.bias is not None])
+        made[x.native] = whole
+    return made[x.native][..., start:stop]
 
 
 def merge_siblings(graph: Graph, evaluator: Backend) -> Graph:
@@ -66,8 +74,9 @@ def merge_siblings(graph: Graph, evaluator: Backend) -> Graph:
     planned: dict[Node, Plan] = {}
     for layers in families.values():
         start: Size = 0
+        part = partial(_merged_part, layers, {})
         for layer in layers if len(layers) > 1 else ():
-            planned[layer.result] = partial(_merged_part, layers, start, start + layer.weight.shape[1])
+            planned[layer.result] = partial(part, start, start + layer.weight.shape[1])
             start += layer.weight.shape[1]
     return rewrite(graph, evaluator, folding(graph), planned=planned) if planned else graph
 

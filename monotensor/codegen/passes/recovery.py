@@ -27,6 +27,7 @@ Polynomial: TypeAlias = dict[tuple[int, int], float]  # coefficients, by the pow
 
 _ARITHMETIC = (Backend.add, Backend.subtract, Backend.multiply, Backend.divide)
 _DEEPEST = 5  # operations, one inside another, in a spelling of GELU or of its argument
+_LONGEST = 32  # scales, biases and masks between a product and its softmax
 _CUBIC = math.sqrt(2 / math.pi), 0.044715 * math.sqrt(2 / math.pi)
 
 
@@ -87,16 +88,16 @@ def _private(graph: Graph, node: Node, uses: int = 1) -> bool:
     return len(graph.users[node]) == uses and node not in graph.outputs
 
 
-def _scores(graph: Graph, node: Node) -> _Scores | None:
+def _scores(graph: Graph, node: Node, depth: int = _LONGEST) -> _Scores | None:
     def within(x: Node) -> _Scores | None:
-        return _scores(graph, x) if same(x.shape, node.shape) else None
+        return _scores(graph, x, depth - 1) if same(x.shape, node.shape) else None
 
-    if not _private(graph, node):
+    if not depth or not _private(graph, node):
         return None
     if node.op is Backend.matmul:
         return _Scores(node)
     if _keeps_matrices(node):
-        return _scores(graph, node.operands[0])
+        return _scores(graph, node.operands[0], depth - 1)
     if (scaled := _scaled(node)) and (inner := within(scaled[0])) and not inner.biases + inner.masks:
         return replace(inner, scale=inner.scale * scaled[1])
     for x, bias in _orders(node) if node.op is Backend.add else ():

@@ -54,17 +54,12 @@ class _Builtin:
     def need(self, condition: Operand) -> None:
         self.f.leave_unless(condition, self.give_up)
 
-    def table(self, numbers: Sequence[int]) -> Operand:
-        f, words = self.f, [f"{self.word} {number}" for number in (*numbers, 0)]
-        definition = f"private constant [{len(words)} x {self.word}] [{', '.join(words)}]"
-        return f.module.data(f"{f.address.text[1:]}.{f.label()}", definition, align=8)
-
     @contextmanager
     def each(self, nodes: Sequence[Node]) -> Iterator[_Array]:
         f, ranks = self.f, [node.ndim for node in nodes]
         columns = [CONTEXT.index(x.dtype.name) for x in nodes], [x.dtype.itemsize for x in nodes], ranks
         with f.loop(f.number(0), f.number(len(nodes))) as number:
-            dtype, *others = (f.load(self.word, self.table(x), number) for x in (*columns, [0, *accumulate(ranks)]))
+            dtype, *others = (f.load(self.word, f.table(x), number) for x in (*columns, [0, *accumulate(ranks)]))
             yield _Array(number, f.load("ptr", self.context, dtype), *others)
 
     def byte_size(self, row: _Array, shape: Operand) -> Operand:
@@ -103,7 +98,7 @@ class _Builtin:
         axes = [size for node in plan.inputs for size in node.shape]
         keys = list(dict.fromkeys(size.key for size in (*plan.entry.sizes, *axes) if isinstance(size, Symbolic)))
         sizes = f.array([f.number(-1)] * len(keys))
-        table = self.table([-1 - keys.index(size.key) if isinstance(size, Symbolic) else size for size in axes])
+        table = f.table([-1 - keys.index(size.key) if isinstance(size, Symbolic) else size for size in axes])
 
         def wanted(axis: Operand, found: Operand) -> Operand:
             result = f.array([listed := f.load(self.word, table, axis)])

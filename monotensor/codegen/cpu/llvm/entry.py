@@ -25,6 +25,8 @@ from monotensor.tensors.symbolic import Size, Symbolic, Variable, at_most, bound
 
 TIMES = "times"  # in a timed program: each launch adds its nanoseconds to its own element
 _CYCLES_PER_THREAD = 11000  # the least work that repays handing it to another core, and fetching its results back
+_MOST_STORES = 64  # in a row, beyond which a loop makes them: LLVM's time grows as their square
+_MOST_INLINED = 24  # launches of a loop's body: each is compiled anew, and LLVM's time grows faster than a function
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,8 +117,16 @@ def _render_measure(module: Module, name: str, plan: EntryPlan) -> None:
     numbers = _Numbers(f, plan, _sizes(f, plan, f.arguments[0]))
     numbers.check()
     wanted = [plan.workspace_bytes, *[size for output in plan.outputs for size in output.shape]]
-    for number, value in enumerate(map(numbers.of(wanted), wanted)):
-        f.store(value, f.arguments[1], number)
+    value = numbers.of(wanted)
+    if len(wanted) <= _MOST_STORES:
+        for number, size in enumerate(wanted):
+            f.store(value(size), f.arguments[1], number)
+    else:
+        distinct = {key(size): size for size in wanted}
+        values, place = f.array(list(map(value, distinct.values()))), {x: at for at, x in enumerate(distinct)}
+        table = f.table([place[key(size)] for size in wanted])
+        with f.loop(f.number(0), f.number(len(wanted))) as at:
+            f.store(f.load(module.word, values, f.load(module.word, table, at)), f.arguments[1], at)
     f.ret(f.number(0, "i32"))
 
 
@@ -172,7 +182,7 @@ class _Run:
             match step:
                 case Launch():
                     with self.timed(step):
-                        self.launch(step, value)
+                        self.launch(step, value, len(launches) <= _MOST_INLINED)
                 case Check(undo):
                     if undo:
                         with f.when(f.load("i32", self.status).differs(0)):
@@ -247,13 +257,13 @@ class _Run:
     def note(self, status: Operand) -> None:
         self.f.store(self.f.load("i32", self.status) | status, self.status)
 
-    def launch(self, launch: Launch, value: Callable[[Size], Operand]) -> None:
+    def launch(self, launch: Launch, value: Callable[[Size], Operand], may_inline: bool) -> None:
         f, kernel = self.f, self.kernels[launch.kernel.key]
         procedure, addresses = kernel.scheduled.procedure, [self.address(place, value) for place in launch.buffers]
         words = [*addresses, *[self.numbers.given[size] for size, _ in procedure.sizes]]
         task, tasks = Operand("ptr", f"@{kernel.name}"), value(procedure.tasks)
         short = at_most(kernel.scheduled.cycles, _CYCLES_PER_THREAD)
-        inlined = self.loops > 0 and short and not f.module.target.compact
+        inlined = may_inline and self.loops > 0 and short and not f.module.target.compact
         for number, word in enumerate(() if inlined else words):
             f.store(word, self.arguments, number)
         if inlined:  # a short step of a loop would notice the call

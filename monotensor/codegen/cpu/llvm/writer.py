@@ -166,6 +166,12 @@ class Function:
             self.store(value, pointer, index)
         return pointer
 
+    def table(self, numbers: Sequence[int]) -> Operand:
+        """Constant words that hold these numbers."""
+        words = [f"{self.module.word} {number}" for number in (*numbers, 0)]
+        definition = f"private constant [{len(words)} x {self.module.word}] [{', '.join(words)}]"
+        return self.module.data(f"{self.address.text[1:]}.{self.label()}", definition, align=8)
+
     # Control flow
 
     def label(self) -> str:
