@@ -16,6 +16,11 @@ def python(workload: Workload, threads: int) -> "mt.Specialized":
     return workload.specialized(threads, workload.symbolic)
 
 
+def tuned(workload: Workload, threads: int) -> "mt.Specialized":
+    """Only products of fixed sizes are tuned."""
+    return workload.specialized(threads, symbolic=False, tune=True)
+
+
 def onnx(workload: Workload, threads: int) -> "mt.Specialized":
     """The file that ONNX Runtime gets, whose shapes are static."""
     model = mt.load_onnx(exported(workload.model(), workload.inputs()))
@@ -35,4 +40,4 @@ def artifact(workload: Workload, threads: int) -> Callable[..., Any]:
     return sys.modules.pop(name).run
 
 
-INTERFACES = {"python": python, "onnx": onnx, "artifact": artifact}
+INTERFACES = {"python": python, "tuned": tuned, "onnx": onnx, "artifact": artifact}

@@ -49,8 +49,8 @@ class Workload:
         """What eager mode gives, to which every contender is held."""
         return self.model()(*map(mt.tensor, self.inputs())).numpy()
 
-    def specialized(self, threads: int, symbolic: bool) -> "mt.Specialized":
-        backend = mt.NdArray(threads=threads)
+    def specialized(self, threads: int, symbolic: bool, tune: bool = False) -> "mt.Specialized":
+        backend = mt.NdArray(threads=threads, tune=tune)
         if not symbolic:
             return mt.specialize(self.model(), *self.inputs(), backend=backend)
         if self.takes_tokens:

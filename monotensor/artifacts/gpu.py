@@ -9,11 +9,11 @@ from typing import Any
 from monotensor.artifacts.linker import write_weights
 from monotensor.artifacts.names import check_entry_name
 from monotensor.artifacts.python_files import python_files, write_files
-from monotensor.artifacts.samples import sample_call
 from monotensor.backends.wgpu import Wgpu
 from monotensor.codegen.manifest import manifest
 from monotensor.codegen.passes.rewrite import with_bodies
 from monotensor.codegen.plan import plan_program
+from monotensor.codegen.samples import sample_call
 from monotensor.codegen.source import Source
 from monotensor.codegen.wgsl.program import Lowering
 from monotensor.codegen.wgsl.target import PORTABLE

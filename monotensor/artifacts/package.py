@@ -14,7 +14,6 @@ from monotensor.artifacts.ledger import check_limits, deepest_stack, largest_wor
 from monotensor.artifacts.linker import Linker, library_file, write_weights
 from monotensor.artifacts.names import check_entry_name
 from monotensor.artifacts.python_files import python_files, write_files
-from monotensor.artifacts.samples import sample_call
 from monotensor.artifacts.zig import require_linker
 from monotensor.backends.ndarray.native import program_object
 from monotensor.codegen.cpu.llvm.entry import render_program
@@ -22,6 +21,7 @@ from monotensor.codegen.cpu.llvm.toolchain import assembly, loaded_bytes
 from monotensor.codegen.kernels.calls import Call
 from monotensor.codegen.manifest import manifest
 from monotensor.codegen.plan import Plan
+from monotensor.codegen.samples import sample_call
 from monotensor.runtime.artifact import LEDGER, MANIFEST, variant_prefix
 from monotensor.runtime.errors import BackendError
 

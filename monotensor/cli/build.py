@@ -12,6 +12,7 @@ from monotensor.artifacts.names import check_name
 from monotensor.artifacts.project import PROJECT, listed_artifacts
 from monotensor.artifacts.publish import publish_package, replaceable_files
 from monotensor.artifacts.zig import require_linker
+from monotensor.backends.ndarray import NdArray
 from monotensor.backends.wgpu import Wgpu
 from monotensor.cli.gpu import build_gpu
 from monotensor.cli.inputs import parse_inputs, parse_sizes, specs_for
@@ -22,6 +23,7 @@ from monotensor.cli.report import Report, UsageError
 from monotensor.cli.request import Request, parse_bytes
 from monotensor.cli.stamps import fingerprint, has_kernels, is_current, stamp
 from monotensor.codegen.source import Source
+from monotensor.codegen.target import runs_here
 from monotensor.io import load
 from monotensor.runtime.artifact import MANIFEST, read_manifest
 from monotensor.runtime.errors import FormatError
@@ -70,8 +72,7 @@ def _jobs(request: Request) -> Iterator[Job]:
         raise UsageError("--cpu and --features describe one chip, so they go with one --target")
     if "ndarray" not in backends and (request.targets or {*chip, *limits} != {None}):
         raise UsageError("--target, --cpu, --features, --max-ram and --max-flash are for the backend ndarray")
-    if request.tune and "wgpu" not in backends:
-        raise UsageError("--tune is for the backend wgpu")
+    tuning = NdArray(tune=True)
     for backend in backends.values():
         name = request.package_name + f"_{backend.name}" * (len(backends) > 1)
         try:
@@ -83,7 +84,10 @@ def _jobs(request: Request) -> Iterator[Job]:
             continue
         for target in targets:
             folder = request.output / target if len(targets) > 1 else request.output
-            yield Job(backend, Deployment(target, *chip, *limits), folder / name)
+            deployment = Deployment(target, *chip, *limits)
+            if request.tune and not any(map(runs_here, deployment.variants)):
+                raise UsageError(f"--tune times the program, but this CPU cannot run code for {request.cpu or target}")
+            yield Job(tuning if request.tune else backend, deployment, folder / name)
 
 
 def run_stages(request: Request, jobs: list[Job], report: Report, *, only_changed: bool = False) -> None:

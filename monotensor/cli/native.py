@@ -9,13 +9,15 @@ from monotensor.artifacts.deployment import Deployment, default_target
 from monotensor.artifacts.emulation import EmulatedSession, Emulator, emulator_for
 from monotensor.artifacts.ledger import ledger_lines
 from monotensor.artifacts.package import build_package
+from monotensor.backends.ndarray import NdArray
+from monotensor.backends.ndarray.tuning import tuned
 from monotensor.cli.oracle import check_sessions
 from monotensor.cli.report import Report
 from monotensor.codegen.explain import signature_of
 from monotensor.codegen.passes import optimise
 from monotensor.codegen.plan import plan_program
 from monotensor.codegen.source import Source
-from monotensor.codegen.target import Target
+from monotensor.codegen.target import Target, runs_here
 from monotensor.runtime.artifact import LEDGER, MANIFEST, Artifact, read_manifest
 from monotensor.runtime.errors import BackendError
 from monotensor.runtime.session import Session
@@ -25,10 +27,13 @@ _PATIENCE = 60  # seconds for a check under an emulator, which can be a thousand
 
 
 def build_native(
-    source: Source, backend: Backend, deployment: Deployment, scratch: Path, name: str, report: Report
+    source: Source, backend: NdArray, deployment: Deployment, scratch: Path, name: str, report: Report
 ) -> tuple[Path, list[str]]:
     report.stage("Optimising")
     plan = plan_program(replace(source, graph=optimise(source.graph, backend, deployment.variants[0].compact)))
+    if backend.tunes:
+        report.stage("Tuning")
+        plan = tuned(plan, next(filter(runs_here, deployment.variants_for(plan))), backend.threads)
     package = build_package(plan, scratch, name, deployment, report.stage)
     manifest, given = read_manifest(package / MANIFEST), (package, deployment, source, backend, report)
     if deployment.platform == default_target():

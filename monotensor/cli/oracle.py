@@ -6,9 +6,9 @@ from typing import Protocol
 
 import numpy as np
 
-from monotensor.artifacts.samples import draw_call, sample_sizes
 from monotensor.codegen.kernels.views import is_constant
 from monotensor.codegen.passes.rewrite import with_bodies
+from monotensor.codegen.samples import draw_call, sample_sizes
 from monotensor.codegen.source import EntryPoint, Source
 from monotensor.runtime.errors import BackendError
 from monotensor.runtime.signature import Array

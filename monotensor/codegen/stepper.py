@@ -20,7 +20,7 @@ from monotensor.codegen.steps import (
     Loop,
     Place,
     Step,
-    relocated,
+    changed,
     temporary,
 )
 from monotensor.codegen.undo import early_check, saved, undoing, updates_between
@@ -175,7 +175,7 @@ class Stepper:
         def moved(x: Place) -> Place:
             return Place(seats, seat * size + starts[x.storage] + x.offset) if x.storage in starts else x
 
-        return Loop(part, parts, relocated(steps, moved), (), seat)
+        return Loop(part, parts, changed(steps, lambda x: replace(x, buffers=tuple(map(moved, x.buffers)))), (), seat)
 
     def _loop(self, node: Node, operands: list[Place], taken: dict[int, Place]) -> list[Step]:
         (body,), count, counter = node.attributes["bodies"], node.attributes["carries"], next(self._counters)

@@ -98,16 +98,20 @@ def flat(steps: Sequence[Step]) -> Iterator[Step]:
             yield from flat(block)
 
 
-def relocated(steps: Sequence[Step], move: Callable[[Place], Place]) -> tuple[Step, ...]:
-    """Launches and counted loops, with other buffers."""
+def changed(steps: Sequence[Step], change: Callable[[Launch], Launch]) -> tuple[Step, ...]:
+    """The same tree, with other launches."""
 
-    def changed(step: Step) -> Step:
-        if isinstance(step, Loop):
-            return replace(step, body=relocated(step.body, move), after=relocated(step.after, move))
-        assert isinstance(step, Launch)
-        return replace(step, buffers=tuple(map(move, step.buffers)))
+    def one(step: Step) -> Step:
+        match step:
+            case Launch():
+                return change(step)
+            case Loop():
+                return replace(step, body=changed(step.body, change), after=changed(step.after, change))
+            case Branch():
+                return replace(step, if_true=changed(step.if_true, change), if_false=changed(step.if_false, change))
+        return step
 
-    return tuple(map(changed, steps))
+    return tuple(map(one, steps))
 
 
 def temporary(size: Size) -> Place:

@@ -27,9 +27,8 @@ class Target:
     tune: str = ""  # a CPU to order the instructions for, without using any that `cpu` lacks
     vector_bytes: int = 16  # 1 if there are no vectors
     vector_registers: int = 16
-    tile_rows: int = (
-        6  # of a product. With 4 vectors of 32 registers or 2 of 16, the most multiplications for each load
-    )
+    tile_rows: int = 6  # of a product: by 4 vectors of 32 registers or 2 of 16, the most multiplications a load
+    task_tiles: int = 24  # more reuses a panel longer, fewer keeps the rows in cache for the next panel
     tile_vectors: int = 16  # the most in each row of a tile, however few its rows
     has_fma: bool = False
     has_float16: bool = False  # instructions that convert it
@@ -51,6 +50,10 @@ class Target:
     @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
+
+    @property
+    def registers(self) -> str:
+        return f"{platform_of(self).partition('-')[0]} {self.vector_registers}×{self.vector_bytes}"
 
     @property
     def system(self) -> System:

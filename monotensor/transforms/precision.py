@@ -6,10 +6,10 @@ from functools import partial
 
 import numpy as np
 
-from monotensor.artifacts.samples import draw_call, sample_sizes
 from monotensor.backends.ndarray import NdArray
 from monotensor.codegen.passes.precision import reduce_precision
 from monotensor.codegen.passes.rewrite import with_bodies
+from monotensor.codegen.samples import draw_call, sample_sizes
 from monotensor.codegen.source import Reduced, Source
 from monotensor.runtime.errors import BackendError
 from monotensor.runtime.signature import Array

@@ -188,7 +188,7 @@ class Specialized(LocalSession):
 def _compiled(source: Source, backend: NdArray | Wgpu, target: str | None) -> Build:
     if isinstance(backend, Wgpu):
         return GpuBuild(source, backend.gpu, backend.target, backend.tuner(backend.target))
-    return NativeBuild(source, best_here(target or "native"), backend.threads)
+    return NativeBuild(source, best_here(target or "native"), backend.threads, backend.tunes)
 
 
 def _unpickled(

@@ -10,7 +10,7 @@ import pytest
 
 import monotensor as mt
 from monotensor.artifacts import publish
-from monotensor.artifacts.samples import sample_sizes
+from monotensor.codegen.samples import sample_sizes
 from tests.artifacts.programs import imported
 
 SPEC = mt.Spec((2,))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from contextvars import Context
+from functools import partial
 from typing import Any, final
 
 import numpy as np
@@ -24,14 +25,18 @@ _QUIET.run(np.seterr, all="ignore")
 
 @final
 class NdArray(TableBackend):
-    """The CPU backend. `threads` is how many a specialised program may use: by default, as many as the process may."""
+    """The CPU backend. `threads` is how many a specialised program may use: by default, as many as the process may.
+
+    With `tune`, `specialize` times several tilings of each product on this CPU, and keeps the quickest.
+    """
 
     name = "ndarray"
     table = TABLE
     complex_operations = frozenset(COMPLEX.split())
 
-    def __init__(self, threads: int | None = None, float: DTypeLike = "float32") -> None:
+    def __init__(self, threads: int | None = None, float: DTypeLike = "float32", *, tune: bool = False) -> None:
         super().__init__(float)
+        self.tunes = tune
         self._threads = None if threads is None else check_threads(threads)
 
     @property
@@ -82,4 +87,4 @@ class NdArray(TableBackend):
     def __reduce__(self) -> tuple[Any, ...]:
         if self is get_backend(NdArray):
             return get_backend, (NdArray,)
-        return NdArray, (self._threads, self.float_dtype.name)
+        return partial(NdArray, tune=self.tunes), (self._threads, self.float_dtype.name)

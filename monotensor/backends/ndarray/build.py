@@ -1,13 +1,10 @@
 """A specialised program in this process, and the ways to look into it."""
 
-import ctypes
 from collections.abc import Callable
 from typing import Any, final
 
-import numpy as np
-
 from monotensor.backends.ndarray import native
-from monotensor.codegen.cpu.llvm.entry import TIMES
+from monotensor.backends.ndarray.tuning import tuned
 from monotensor.codegen.explain import Stage, explain, summary
 from monotensor.codegen.memory import byte_size
 from monotensor.codegen.plan import plan_program
@@ -21,8 +18,9 @@ from monotensor.tensors.symbolic import Size, Variable, substitute
 class NativeBuild:
     """Its source has been through the CPU's passes."""
 
-    def __init__(self, source: Source, target: Target, threads: int) -> None:
-        self.plan, self._target = plan_program(source), target
+    def __init__(self, source: Source, target: Target, threads: int, tune: bool) -> None:
+        plan = plan_program(source)
+        self.plan, self._target = tuned(plan, target, threads) if tune else plan, target
         self._loaded = native.load(self.plan, native.lay_out_weights(self.plan), target, threads)
         self.program = self._loaded.program
 
@@ -33,14 +31,8 @@ class NativeBuild:
         """A copy of the program that reads the clock round each launch."""
         launches = self.plan.entries[entry].launches
         timed = native.load(self.plan, self.program.weights, self._target, int(self.program.pool[1]), timed=True)
-        clock = (ctypes.c_int64 * len(launches)).from_address(timed.code.address(TIMES))
-
-        def taken() -> list[tuple[str, float]]:
-            times = (np.array(clock) / 1000).tolist()
-            ctypes.memset(clock, 0, ctypes.sizeof(clock))
-            return list(zip(map(summary, launches), times, strict=True))
-
-        return timed.program, taken
+        names = list(map(summary, launches))
+        return timed.program, lambda: list(zip(names, timed.times(len(names)).tolist(), strict=True))
 
     def ledger(self, entry: int, sizes: dict[str, int]) -> dict[str, int]:
         plan, signature = self.plan.entries[entry], self.program.manifest["entries"][entry]

@@ -1,5 +1,6 @@
 """Compiles a plan, and loads it into this process."""
 
+import ctypes
 from dataclasses import dataclass
 from functools import cache
 
@@ -7,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from monotensor.backends.ndarray.cache import cached_object
-from monotensor.codegen.cpu.llvm.entry import render_program
+from monotensor.codegen.cpu.llvm.entry import TIMES, render_program
 from monotensor.codegen.cpu.llvm.pool import render_pool
 from monotensor.codegen.cpu.llvm.toolchain import LoadedCode
 from monotensor.codegen.cpu.llvm.writer import Module
@@ -49,6 +50,13 @@ class Loaded:
     code: LoadedCode
     code_bytes: int
     from_cache: bool
+
+    def times(self, launches: int) -> NDArray[np.float64]:
+        """The microseconds that each launch of a timed program has taken since this was last asked."""
+        clock = (ctypes.c_int64 * launches).from_address(self.code.address(TIMES))
+        times = np.array(clock) / 1000
+        ctypes.memset(clock, 0, ctypes.sizeof(clock))
+        return times
 
 
 def load(plan: Plan, weights: NDArray[np.uint8], target: Target, threads: int, *, timed: bool = False) -> Loaded:

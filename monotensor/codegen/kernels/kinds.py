@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import cached_property
+from typing import NamedTuple
 
 from monotensor.codegen.kernels.formula import Expr, Write, describe, walk
 from monotensor.codegen.kernels.spectra import Transform
@@ -61,6 +62,14 @@ class Reduce(Kernel):
     inner: Axis
 
 
+class Tiling(NamedTuple):
+    """What tuning chose for a product, on a CPU with these registers."""
+
+    registers: str
+    tile_rows: int
+    task_tiles: int
+
+
 @dataclass(frozen=True, eq=False)
 class Product(Kernel):
     """The sum of `left * right` along `depth`, with `value` as its epilogue. `axes` are the batch."""
@@ -72,6 +81,7 @@ class Product(Kernel):
     right: Expr
     packed: bool
     turn: Dim | None = None  # the counter of the loop that launches it
+    tiling: Tiling | None = None
 
 
 @dataclass(frozen=True, eq=False)

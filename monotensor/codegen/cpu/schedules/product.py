@@ -22,7 +22,6 @@ from monotensor.codegen.memory import typical
 from monotensor.codegen.target import Target
 from monotensor.tensors.symbolic import Shape, Size, at_most, bounds, ceil_div, maximum, minimum, product, same, terms
 
-_BLOCK_TILES = 24  # tiles in a task: more reuses a panel longer, fewer keeps the rows in cache for the next panel
 _ENOUGH_TASKS = 8  # with few panels, blocks shrink until there are this many tasks to share
 _STAGED_BYTES = 112 << 10  # of the stack: no more than attention takes
 _LIGHT_EPILOGUE = 8  # cycles a vector, up to which the epilogue is unrolled over a tile that stays in registers
@@ -31,6 +30,8 @@ _LIGHT_EPILOGUE = 8  # cycles a vector, up to which the epilogue is unrolled ove
 def fitted(target: Target, kernel: Product) -> Target:
     """The target, with the height of tile that suits a product."""
     columns, dtype = kernel.column.extent, kernel.left.dtype
+    if kernel.tiling is not None and kernel.tiling.registers == target.registers:
+        return replace(target, tile_rows=kernel.tiling.tile_rows, task_tiles=kernel.tiling.task_tiles)
     if target.vector_bytes == 1 and dtype.kind != "f":  # the sums share their registers with the addresses
         return replace(target, tile_rows=2, vector_registers=8) if target.compact else replace(target, tile_rows=4)
     if not (target.is_x86 and isinstance(columns, int) and isinstance(kernel.right, Element)):
@@ -59,9 +60,9 @@ def _tasks(k: Builder, kernel: Product, tiles: Size, panels: Size) -> Iterator[t
     if kernel.packed and _is_interleaved(kernel) and isinstance(depth, int) and isinstance(columns, int):
         # A block of rows goes through the whole batch, if it is at least half as large as the weights are.
         wanted, order = minimum(rows // max(depth * columns // (2 * (depth + columns) + 1), 1), _ENOUGH_TASKS), "nbp"
-    elif kernel.packed and at_most(tiles, _BLOCK_TILES) and at_most(rows, columns):
+    elif kernel.packed and at_most(tiles, k.target.task_tiles) and at_most(rows, columns):
         order = "bpn" if kernel.turn is None or not is_small(kernel) else order
-    blocks = maximum(ceil_div(tiles, _BLOCK_TILES), minimum(wanted, tiles // 2))
+    blocks = maximum(ceil_div(tiles, k.target.task_tiles), minimum(wanted, tiles // 2))
     counts = {"b": batch, "n": (blocks,), "p": (panels,)}
     backward = None if kernel.turn is None else kernel.turn % 2
     with task_grid(k, [count for name in order for count in counts[name]], backward) as index:
