@@ -69,9 +69,7 @@ def specialize(
     backends: Annotated[
         list[str] | None, typer.Option("--backend", help="ndarray or wgpu. Several give a package each.")
     ] = None,
-    tune: Annotated[
-        bool, typer.Option("--tune", help="Time several tiles for each product here.")
-    ] = False,
+    tune: Annotated[bool, typer.Option("--tune", help="Time several tiles for each product here.")] = False,
     name: Annotated[str | None, typer.Option(help="The package's name; by default, the attribute's or file's.")] = None,
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to put the package in.")] = Path("build"),
     weights: Annotated[Path | None, typer.Option(help="A safetensors file to load into the Module.")] = None,
