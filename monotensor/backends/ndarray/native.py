@@ -54,7 +54,7 @@ class Loaded:
     def times(self, launches: int) -> NDArray[np.float64]:
         """The microseconds that each launch of a timed program has taken since this was last asked."""
         clock = (ctypes.c_int64 * launches).from_address(self.code.address(TIMES))
-        times = np.array(clock) / 1000
+        times: NDArray[np.float64] = np.array(clock) / 1000
         ctypes.memset(clock, 0, ctypes.sizeof(clock))
         return times
 
