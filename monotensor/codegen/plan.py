@@ -47,6 +47,7 @@ class EntryPlan:
                 yield step.kernel.key
             elif isinstance(step, Loop):
                 yield f"{step.counter} {step.seat} {isinstance(step.limit, Place) or key(step.limit)}"
+                yield from map(key, step.rows or ())
 
 
 @dataclass(frozen=True, eq=False)

@@ -29,7 +29,7 @@ from monotensor.tensors.control import COND, SCAN, WHILE
 from monotensor.tensors.graph import CONSTANT, INPUT, PROJECT, Graph, Node
 from monotensor.tensors.ops import Type
 from monotensor.tensors.routines import CALL
-from monotensor.tensors.symbolic import Dim, Size, minimum, product, same
+from monotensor.tensors.symbolic import Dim, Size, ceil_div, minimum, product, same, substitute
 
 _ALIKE_SHADERS = 8  # from here, one shader that is told where to start beats compiling them all
 
@@ -157,9 +157,14 @@ class Stepper:
     def _in_parts(self, node: Node, parts: Size, operands: list[Place], taken: dict[int, Place]) -> Loop:
         """A node whose body is that of one part of the batch. Each seat has temporary buffers of its own."""
         part, seat, (body,) = next(self._counters), next(self._counters), node.attributes["bodies"]
+        batch, rows = node.operands[0].shape[0], body.inputs[0].shape[0]
+        # The rows of a scan may not share out evenly. Then they are a size that each part sets.
+        uneven = rows if node.op is SCAN and isinstance(rows, Dim) else None
+        first, stop = batch * part // parts, batch * (part + 1) // parts
 
         def own(place: Place, like: Node, is_cut: bool = True) -> Place:
-            return Place(place.storage, place.offset + part * byte_size(like)) if is_cut else place
+            before = part * byte_size(like) if uneven is None else substitute(byte_size(like), {uneven: first})
+            return Place(place.storage, place.offset + before) if is_cut else place
 
         outputs = {at: own(place, body.outputs[at]) for at, place in taken.items()}
         if node.op is SCAN:
@@ -170,12 +175,14 @@ class Stepper:
             steps = self._branch(body, inputs, outputs)
         outside = {place.storage for place in (*operands, *taken.values())}
         _, starts, size = lay_out(steps, lambda x: x.region == "workspace" and x not in outside, centred=True)
+        size = size if uneven is None else substitute(size, {uneven: ceil_div(batch, parts)})
         seats = temporary(minimum(parts, MOST_SEATS) * size).storage
 
         def moved(x: Place) -> Place:
             return Place(seats, seat * size + starts[x.storage] + x.offset) if x.storage in starts else x
 
-        return Loop(part, parts, changed(steps, lambda x: replace(x, buffers=tuple(map(moved, x.buffers)))), (), seat)
+        seated = changed(steps, lambda x: replace(x, buffers=tuple(map(moved, x.buffers))))
+        return Loop(part, parts, seated, (), seat, None if uneven is None else (uneven, stop - first))
 
     def _loop(self, node: Node, operands: list[Place], taken: dict[int, Place]) -> list[Step]:
         (body,), count, counter = node.attributes["bodies"], node.attributes["carries"], next(self._counters)
@@ -199,10 +206,7 @@ class Stepper:
                 return Place(place.storage, place.offset + at * size)
 
             given[: node.attributes["xs"]] = map(row, given[: node.attributes["xs"]], _step_bytes(node)[count:])
-            ys = {
-                index: row(place, node.attributes.get("parts", 1) * byte_size(body.outputs[index]))
-                for index, place in ys.items()
-            }
+            ys = {index: row(place, _result_bytes(node, body.outputs[index])) for index, place in ys.items()}
         inside = self._placed(cut, [*half(counter), *given], [*half(counter + 1), *ys.values()])
         inside = [_alternating(step, counter) for step in inside]
         kept = [index for index in taken if index < count]
@@ -216,6 +220,13 @@ def _step_bytes(scan: Node) -> list[Size]:
     """How much of each operand one step takes, for the whole batch."""
     sequences = range(scan.attributes["carries"], scan.attributes["carries"] + scan.attributes["xs"])
     return [product(x.shape[at in sequences :]) * x.dtype.itemsize for at, x in enumerate(scan.operands)]
+
+
+def _result_bytes(scan: Node, result: Node) -> Size:
+    """How much of a result one step gives, for the whole batch."""
+    if "parts" not in scan.attributes:
+        return byte_size(result)
+    return byte_size(result) // scan.attributes["bodies"][0].inputs[0].shape[0] * scan.operands[0].shape[0]
 
 
 def _alternating(step: Step, counter: Dim) -> Step:

@@ -60,6 +60,7 @@ class Loop:
     body: tuple[Step, ...]
     after: tuple[Step, ...]
     seat: Dim | None = None
+    rows: tuple[Dim, Size] | None = None  # a size that differs from step to step, and its value
 
 
 @dataclass(frozen=True, eq=False)

@@ -77,3 +77,18 @@ def test_entry_points_with_the_same_batch_stay_apart():
     assert program.explain().count(PARTS) == 2
     assert_as_eager(program.plain, model, x)
     np.testing.assert_array_equal(program.negated(-x), program.plain(x))
+
+
+@pytest.mark.parametrize("batch", [55, "batch"])
+def test_a_recurrent_batch_need_not_share_out_evenly(batch):
+    layer = nn.GRU(5, 20, batch_first=True)
+
+    def function(x):
+        outputs, last = layer(x)
+        return mt.concat([outputs, last.swapaxes(0, 1)], 1)
+
+    one, three = (mt.specialize(function, mt.Spec((batch, 4, 5)), backend=mt.NdArray(threads=n)) for n in (1, 3))
+    assert PARTS in one.explain()
+    for count in (0, 1, 11, 12, 13, 55, 401) if batch == "batch" else (batch,):
+        assert_as_eager(one, function, x := normal(count, 4, 5))
+        np.testing.assert_array_equal(three(x), one(x))

@@ -43,6 +43,6 @@ def optimise(graph: Graph, evaluator: Backend, compact: bool = False) -> Graph:
     for step in PASSES:
         if compact and step is lower_convolutions:
             graph = lower_convolutions(graph, evaluator, tiled=False)
-        elif not (compact and step is split_examples):
+        elif not (compact and step in (split_examples, split_batches)):
             graph = step(graph, evaluator)
     return unpad_weights(graph, evaluator) if compact else graph

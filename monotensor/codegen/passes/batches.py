@@ -13,7 +13,7 @@ from monotensor.tensors.backend import Backend
 from monotensor.tensors.control import SCAN
 from monotensor.tensors.graph import Graph, Node
 from monotensor.tensors.ops import Control
-from monotensor.tensors.symbolic import at_most, same
+from monotensor.tensors.symbolic import Dim, Size, at_most, bounds, maximum, minimum, same
 from monotensor.tensors.tensor import AnyTensor
 
 _ROWS = 12  # of a part, which keep a product at its peak; a smaller batch is still halved, down to half as many
@@ -31,20 +31,29 @@ def _in_parts(t: Rewriter, scan: Node) -> AnyTensor | None:
     (body,), carries, xs = (scan.attributes[name] for name in ("bodies", "carries", "xs"))
     weights = [byte_size(node.operands[1]) for node in body.nodes if node.op is Backend.matmul]
     batch = body.inputs[0].shape[0] if carries and body.inputs[0].shape else None
-    if not isinstance(batch, int) or not weights or not at_most(sum(weights), _CACHED_WEIGHTS):
+    if batch is None or at_most(batch, _ROWS - 1) or not weights or not at_most(sum(weights), _CACHED_WEIGHTS):
         return None
-    parts = min(batch & -batch, _MOST_PARTS, 1 << max(batch // _ROWS, 2 * (batch >= _ROWS), 1).bit_length() - 1)
-    part = _for_rows(body, body.inputs[: carries + xs], batch, batch // parts) if parts > 1 else None
+    parts, rows = _shares(batch)
+    part = _for_rows(body, body.inputs[: carries + xs], batch, rows)
     if (
         part is None
         or any(isinstance(x.op, Control) for x in part.nodes)
-        or not all(x.shape and same(x.shape[0], batch // parts) for x in part.inputs[:carries])
+        or not all(x.shape and same(x.shape[0], rows) for x in part.inputs[:carries])
     ):
         return None
     return t.record(replace(scan, attributes={**scan.attributes, "bodies": (part,), "parts": parts}))
 
 
-def _for_rows(body: Graph, changing: tuple[Node, ...], batch: int, rows: int) -> Graph | None:
+def _shares(batch: Size) -> tuple[Size, Size]:
+    """The number of parts, which is even or 1, and the rows of each: a size of its own, if they may differ."""
+    most = 1 + minimum(batch // _ROWS, 1) * (2 * minimum(maximum(batch // (2 * _ROWS), 1), _MOST_PARTS // 2) - 1)
+    if not isinstance(batch, int) or not isinstance(most, int):
+        return most, Dim("rows#", max=bounds(batch)[1])
+    equal = next((parts for parts in range(most, most // 2, -2) if batch % parts == 0), None)
+    return (equal, batch // equal) if equal else (most, Dim("rows#", min=batch // most, max=batch // most + 1))
+
+
+def _for_rows(body: Graph, changing: tuple[Node, ...], batch: Size, rows: Size) -> Graph | None:
     new = {node: shortened(node, (), batch, rows) for node in changing if same(node.shape[:1], (batch,))}
     for node in body.nodes:
         if any(x in new for x in node.operands):

@@ -46,7 +46,7 @@ def _keeps_rows(node: Node) -> bool:
     return isinstance(node.op, Elementwise)
 
 
-def shortened(node: Node, operands: Sequence[Node], batch: Size, examples: int) -> Node:
+def shortened(node: Node, operands: Sequence[Node], batch: Size, examples: Size) -> Node:
     shape = (node.shape[0] // batch * examples, *node.shape[1:])
     attributes = {**node.attributes, "shape": shape} if "shape" in node.attributes else node.attributes
     return replace(node, operands=tuple(operands), attributes=attributes, shape=shape)

@@ -250,6 +250,8 @@ class _Run:
                 step = f.let(self.word, f"atomicrmw add {following}, {f.number(1)} monotonic")
             f.leave_unless(step < stop, done)
             numbers.given[loop.counter] = step
+            if loop.rows is not None:
+                numbers.given[loop.rows[0]] = numbers.of(loop.rows[1:])(loop.rows[1])
             run.block(loop.body)
         f.ret(f.load("i32", run.status))
         return f.address
