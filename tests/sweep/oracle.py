@@ -14,7 +14,6 @@ _EPSILON, _TINY = float(np.finfo("float32").eps), float(np.finfo("float32").tiny
 _MARGIN = 16  # a step may be a few ulp off, and the disturbed runs may happen to stay close
 _RUNS = 3
 _GRADIENT_RUNS = 12  # a gradient jumps at a corner, and only some runs cross the one that the program has
-_ROUGHNESS = {"convolution": 4}  # Winograd's transforms lose a few bits
 
 
 def _largest(x):
@@ -24,6 +23,13 @@ def _largest(x):
 def _scale(x, count):
     """How large the sums are that make `count` numbers of `x`. Those of n terms wander to sqrt(n) times a term."""
     return max(_largest(x), np.linalg.norm(x.ravel()) / max(count, 1) ** 0.5)
+
+
+def _roughness(name, operands):
+    """Winograd's transforms lose a few bits. A scatter adds in order, so each repeat of an index may round one way."""
+    indices = [x.numpy() for x in operands if x.dtype == np.int64]
+    repeats = max((np.unique(x, return_counts=True)[1].max(initial=0) for x in indices), default=0)
+    return 4 if name == "convolution" else max(1, repeats / _MARGIN)
 
 
 def _on_the_way_back(x, change):
@@ -42,9 +48,10 @@ class _Noise:
         return x + np.asarray(_EPSILON * size * (amounts + np.copysign(0.5, amounts)))
 
     def step(self, name, function, operands, exact):
-        transform, roughness = TRANSFORM.get(), _ROUGHNESS.get(name, 1)
+        transform = TRANSFORM.get()
         if transform and any(isinstance(each, Tracer) for each in transform.stack()):
             return function(*operands)  # a scan of no steps traces its body to learn the shapes
+        roughness = _roughness(name, operands)
         floats, arrived = [x.numpy() for x in operands if x.dtype.kind == "f"], []
 
         def leaving(g):

@@ -1,11 +1,14 @@
 """One random graph, from its seed to the verdict."""
 
+from contextlib import nullcontext
 from random import Random
+from unittest.mock import patch
 
 import numpy as np
 
 import monotensor as mt
 from monotensor.artifacts.deployment import Deployment
+from monotensor.codegen.passes import examples
 from monotensor.tensors.symbolic import variables
 from tests.artifacts.emulated import FOREIGN, EmulatedPath
 from tests.gpus import PORTABLE, WHOLE, gpu
@@ -17,6 +20,8 @@ from tests.sweep.oracle import Oracle
 
 PLACES = {"ndarray": TARGETS, "wgpu": (WHOLE, PORTABLE), "emulated": FOREIGN}
 _EDGES = (0, 3), (1, 1), (2, 0), (16, 17)
+# Few graphs are large enough to be taken a few examples at a time, so some are made to.
+_ALWAYS_IN_PARTS = {"_PART_WORK": 1, "_ROWS": 1, "_ROWS_FOR_FAR_WEIGHTS": 1, "_is_worth": lambda *_: True}
 
 
 class Trial:
@@ -24,6 +29,7 @@ class Trial:
 
     def __init__(self, backend, seed):
         random = Random(f"{backend} {seed}")
+        self.in_parts = backend == "ndarray" and seed % 3 == 0
         self.backend, self.place = backend, PLACES[backend][seed % len(PLACES[backend])]
         drawing = Drawing(random, "float32" if self.place == PORTABLE else "float64")
         self.recipe, self.rng = drawing.draw(), np.random.default_rng(random.getrandbits(32))
@@ -48,7 +54,8 @@ class Trial:
         if self.backend == "emulated":
             return EmulatedPath(Deployment(self.place)).prepare(self.recipe, *specs)
         options = {"backend": gpu(self.place)} if self.backend == "wgpu" else {"target": self.place}
-        return mt.specialize(self.recipe, *specs, **options)
+        with patch.multiple(examples, **_ALWAYS_IN_PARTS) if self.in_parts else nullcontext():
+            return mt.specialize(self.recipe, *specs, **options)
 
     def check(self):
         program = self.program()
