@@ -1,8 +1,10 @@
 """The smallest form of each fault that a sweep of random graphs has found."""
 
 import numpy as np
+import pytest
 
 import monotensor as mt
+from tests.paths import GPU_PORTABLE
 
 
 def test_argsort_of_int64_along_a_product_of_run_time_sizes(compiled_path):
@@ -17,3 +19,13 @@ def test_an_empty_row_has_its_total_beside_a_result_that_fills_the_row(compiled_
 
     program = compiled_path.prepare(scaled, mt.Spec((20, "n" if compiled_path.symbolic else 0)))
     np.testing.assert_array_equal(program(np.ones((20, 0), "float32"))[1], np.full((20, 1), 2))
+
+
+@pytest.mark.parametrize("rank", [5, pytest.param(9, marks=pytest.mark.full)])
+def test_more_indices_than_a_gpu_can_bind(rank):
+    rng = np.random.default_rng(0)
+    x, indices = rng.integers(9, size=(2,) * rank, dtype="int32"), tuple(rng.integers(-2, 2, (rank, 12), "int32"))
+    taken, added = GPU_PORTABLE[0](lambda x, *at: (x[at], x.at[at].add(x[at])), x, *indices)
+    np.testing.assert_array_equal(taken, x[indices])
+    np.add.at(x, indices, x[indices])
+    np.testing.assert_array_equal(added, x)

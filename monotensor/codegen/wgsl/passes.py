@@ -14,11 +14,14 @@ from monotensor.codegen.passes.recovery import recover
 from monotensor.codegen.passes.rewrite import Rewriter, rewrite
 from monotensor.codegen.passes.simplify import WINDOWED, expand, tidy
 from monotensor.codegen.wgsl.scatter import order_scatters
+from monotensor.codegen.wgsl.target import PORTABLE
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.graph import Graph, Node
 from monotensor.tensors.ops import Elementwise, Reduction, Search, View
-from monotensor.tensors.symbolic import same
+from monotensor.tensors.symbolic import product, same
 from monotensor.tensors.tensor import AnyTensor
+
+_MOST_INDICES = PORTABLE.bindings - 2  # beside the values that are read, and the result
 
 
 def _expand(t: Rewriter, node: Node) -> AnyTensor | None:
@@ -62,6 +65,20 @@ def _weighted_mean(t: Rewriter, node: Node) -> AnyTensor | None:
     return t.apply(COPY, t.divide(t.tensor(above), divisor))
 
 
+def _fewer_indices(t: Rewriter, node: Node) -> AnyTensor | None:
+    """x[i, j, k, l, m]  ->  x.flatten(0, 3)[places[i, j, k, l], m], since each index takes a binding."""
+    if node.op not in (Backend.gather, Backend.scatter):
+        return None
+    (x, *others), first = t.operands(node), int(node.op is Backend.scatter)
+    values, indices = others[:first], others[first:]
+    if sum(viewed(index.native).op is not Backend.iota for index in indices) <= _MOST_INDICES:
+        return None
+    table, rest = x.shape[:_MOST_INDICES], x.shape[_MOST_INDICES:]
+    places = t.gather(t.iota(size=product(table)).reshape(table), *indices[:_MOST_INDICES])
+    flat = x.reshape(product(table), *rest)
+    return t.apply(node.op, flat, *values, places, *indices[_MOST_INDICES:], **node.attributes).reshape(node.shape)
+
+
 def _plain_weights(t: Rewriter, node: Node) -> AnyTensor | None:
     """A product reads a weight where it lies, by rows or by columns, unless that takes divisions."""
     if node.op is Backend.matmul and is_constant(right := node.operands[1]) and encoded(right) is right:
@@ -98,6 +115,7 @@ PASSES = (
     recover,
     _simplify,
     order_scatters,
+    lambda graph, evaluator: rewrite(graph, evaluator, _fewer_indices),
     fold_constants,
     fold_scales,
     partial(lower_convolutions, tiled=False),
