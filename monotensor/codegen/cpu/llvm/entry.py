@@ -21,10 +21,13 @@ from monotensor.codegen.steps import MOST_SEATS, Branch, Check, Launch, Loop, Pl
 from monotensor.codegen.target import Target
 from monotensor.runtime.abi import symbol
 from monotensor.runtime.threads import MOST_THREADS
-from monotensor.tensors.symbolic import Size, Symbolic, Variable, at_most, bounds, key, minimum
+from monotensor.tensors.symbolic import Size, Symbolic, Variable, at_most, key, minimum
 
 TIMES = "times"  # in a timed program: each launch adds its nanoseconds to its own element
 _CYCLES_PER_THREAD = 11000  # the least work that repays handing it to another core, and fetching its results back
+_CYCLES_TO_GO_ON = 4000  # with two threads that are at work already, and so have half of the operands each
+_CYCLES_PER_CHUNK = 100_000  # the least that one thread takes over from another, whose data it must then fetch
+_MOST_CYCLES = 1 << 30  # which any target's index holds
 _MOST_STORES = 64  # in a row, beyond which a loop makes them: LLVM's time grows as their square
 _MOST_INLINED = 24  # launches of a loop's body: each is compiled anew, and LLVM's time grows faster than a function
 
@@ -35,9 +38,13 @@ class _Kernel:
     scheduled: Scheduled
 
     @property
+    def cycles(self) -> Size:
+        return minimum(self.scheduled.cycles, _MOST_CYCLES)
+
+    @property
     def threads(self) -> Size:
         """How many threads it can keep busy."""
-        return minimum(self.scheduled.cycles // _CYCLES_PER_THREAD, self.scheduled.procedure.tasks)
+        return minimum(self.cycles // _CYCLES_PER_THREAD, self.scheduled.procedure.tasks)
 
 
 def render_program(plan: Plan, target: Target, prefix: str = "", *, timed: bool = False) -> str:
@@ -72,11 +79,14 @@ def _render_task(module: Module, kernel: _Kernel) -> None:
 
 def _render_launcher(module: Module) -> None:
     f = module.function("launch", "i32", ["ptr"] * 4 + [module.word] * 2, attributes="noinline")
-    pool, ticket, kernel, arguments, tasks, useful = f.arguments
+    pool, ticket, kernel, arguments, tasks, cycles = f.arguments
     with f.when(f.cast("ptrtoint", pool, module.word).differs(0)):
-        threads = f.least(f.load(module.word, pool, 1), useful)
+        useful, at_work = cycles // _CYCLES_PER_THREAD, f.load(module.word, ticket).differs(0)
+        useful = f.select(at_work & (useful < 2) & (cycles >= _CYCLES_TO_GO_ON), f.number(2), useful)
+        threads = f.least(f.load(module.word, pool, 1), f.least(useful, tasks))
         with f.when(threads > 1):
-            f.ret(f.call("i32", f.load("ptr", pool), ticket, kernel, arguments, tasks, threads))
+            chunks = cycles // threads // _CYCLES_PER_CHUNK + 1
+            f.ret(f.call("i32", f.load("ptr", pool), ticket, kernel, arguments, tasks, threads, chunks))
     f.ret(f.call("i32", kernel, arguments, f.number(0), tasks))
 
 
@@ -177,7 +187,7 @@ class _Run:
         f, launches = self.f, [step for step in steps if isinstance(step, Launch)]
         used = dict.fromkeys(self.kernels[launch.kernel.key] for launch in launches)
         wanted = [self.plan.offset(place) for launch in launches for place in launch.buffers]
-        value = self.numbers.of([*wanted, *[n for x in used for n in (x.scheduled.procedure.tasks, x.threads)]])
+        value = self.numbers.of([*wanted, *[n for x in used for n in (x.scheduled.procedure.tasks, x.cycles)]])
         for step in steps:
             match step:
                 case Launch():
@@ -228,7 +238,7 @@ class _Run:
                 seats = f.least(f.least(threads, stop), f.number(MOST_SEATS))
                 with f.when(seats > 1):
                     words = f.array([*known, NULL, NULL, following, stop, seats])
-                    self.note(f.call("i32", "launch", pool, self.ticket, inner, words, seats, seats))
+                    self.note(f.call("i32", "launch", pool, self.ticket, inner, words, seats, f.number(_MOST_CYCLES)))
                     f.store(stop, following)
         words = f.array([*known, pool, self.ticket, following, steps, f.number(1)])
         self.note(f.call("i32", inner, words, f.number(0), f.number(1)))
@@ -268,10 +278,11 @@ class _Run:
         inlined = may_inline and self.loops > 0 and short and not f.module.target.compact
         for number, word in enumerate(() if inlined else words):
             f.store(word, self.arguments, number)
+        alone = at_most(kernel.cycles, _CYCLES_TO_GO_ON) or at_most(procedure.tasks, 1)
         if inlined:  # a short step of a loop would notice the call
             result = f.call("i32", f"{kernel.name}.body", *words, f.number(0), tasks)
-        elif bounds(kernel.threads)[1] > 1 and self.pool is not None:
-            result = f.call("i32", "launch", self.pool, self.ticket, task, self.arguments, tasks, value(kernel.threads))
+        elif not alone and self.pool is not None:
+            result = f.call("i32", "launch", self.pool, self.ticket, task, self.arguments, tasks, value(kernel.cycles))
         else:
             result = f.call("i32", task, self.arguments, f.number(0), tasks)
         self.note(result)

@@ -1,6 +1,6 @@
 """The native thread pool, on the system's threads.
 
-    int32 pool_run(word* ticket, int32 (*kernel)(void*, word, word), void* arguments, word tasks, word threads)
+    int32 pool_run(word* ticket, int32 (*kernel)(void*, word, word), void* arguments, word tasks, threads, chunks)
 
 A job's tasks are cut into one share for each thread, and each share into chunks. A thread takes the chunks of its own
 share first, which keeps the same data in the same cache from call to call, and then helps with the others. So a job
@@ -19,7 +19,7 @@ from monotensor.runtime.abi import POOL_RUN
 from monotensor.runtime.threads import MOST_THREADS
 
 _DENIED = 1
-_CHUNKS = 8  # in a share: more evens out the threads' finishing times, and costs an atomic operation each
+_CHUNKS = 8  # in a share, at most: more evens out the threads' finishing times, and costs an atomic operation each
 _PATIENCE = 500  # pauses, about 10 µs, after which a waiting thread offers its core to any other that shares it
 _SPINS = 20 * _PATIENCE  # pauses before a worker sleeps: longer than most gaps between jobs
 _LINE = 16  # words between values that different threads write: two cache lines, since neighbours are fetched too
@@ -75,7 +75,7 @@ def render_pool(module: Module, prefix: str = "") -> None:
     _drain(_Memory(module.function("pool.drain", module.word, [module.word]), base))
     _worker(_Memory(module.function("pool.worker", "ptr", ["ptr"]), base))
     _claim(_Memory(module.function("pool.claim", module.word, []), base))
-    parameters = ["ptr", "ptr", "ptr", module.word, module.word]
+    parameters = ["ptr", "ptr", "ptr", *[module.word] * 3]
     _run(_Memory(module.function(prefix + POOL_RUN, "i32", parameters, exported=True), base))
 
 
@@ -162,7 +162,7 @@ def _claim(pool: _Memory) -> None:
 
 
 def _run(pool: _Memory) -> None:
-    f, (ticket, kernel, arguments, tasks, threads) = pool.f, pool.f.arguments
+    f, (ticket, kernel, arguments, tasks, threads, chunks) = pool.f, pool.f.arguments
     with f.when(f.load(pool.word, ticket).equals(0)):
         f.store(f.call(pool.word, "pool.claim"), ticket)
     with f.when(f.load(pool.word, ticket).equals(_DENIED)):
@@ -172,7 +172,7 @@ def _run(pool: _Memory) -> None:
         start_thread(f, Operand("ptr", "@pool.worker"), f.cast("inttoptr", share, "ptr"))
         pool.set(_STARTED, share + 1)
 
-    per_share = f.least((tasks + threads - 1) // threads, f.number(_CHUNKS))
+    per_share = f.least((tasks + threads - 1) // threads, f.least(chunks, f.number(_CHUNKS)))
     job = {_KERNEL: kernel, _ARGUMENTS: arguments, _TASKS: tasks, _SHARES: threads, _PER_SHARE: per_share}
     before = pool.get(_DONE)
     with f.when(pool.get(_STATUS).differs(0)):
