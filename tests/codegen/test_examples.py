@@ -14,6 +14,10 @@ def features():
     return nn.Sequential(nn.Conv2d(8, 16, 3, padding=1), nn.ReLU(), nn.Conv2d(16, 8, 1), nn.MaxPool2d(2))
 
 
+def workspace(program, batch):
+    return sum(n for name, n in program.memory_ledger(batch=batch).items() if name.startswith("workspace"))
+
+
 def assert_as_eager(program, function, *arrays):
     np.testing.assert_allclose(program(*arrays), function(*map(mt.tensor, arrays)).numpy(), atol=2e-5)
 
@@ -33,11 +37,21 @@ def test_any_batch_gives_the_same_bits_on_any_number_of_threads():
 
 def test_the_workspace_stops_growing_with_the_batch():
     program = mt.specialize(features(), mt.Spec(("batch", 8, 32, 32)))
+    assert workspace(program, 64) == workspace(program, 6400) == 64 * workspace(program, 1)
 
-    def workspace(batch):
-        return sum(n for name, n in program.memory_ledger(batch=batch).items() if name.startswith("workspace"))
 
-    assert workspace(64) == workspace(6400) == 64 * workspace(1)
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda y, codes: (y[:, None] - codes).square().mean(),
+        lambda y, codes: (y[:, None] - codes.broadcast_to((y.shape[0], *codes.shape))).square().sum(2),
+    ],
+    ids=["leaving", "entering"],
+)
+def test_a_broadcast_is_never_stored_for_the_sake_of_a_run(use):
+    model, codes = nn.Sequential(features(), nn.Flatten()), mt.tensor(normal(300, 2048))
+    program = mt.specialize(lambda x: use(model(x), codes), mt.Spec(("batch", 8, 32, 32)))
+    assert workspace(program, 64) < 64 * codes.numpy().nbytes / 8
 
 
 def test_small_examples_go_several_at_a_time():

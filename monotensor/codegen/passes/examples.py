@@ -17,11 +17,13 @@ from monotensor.codegen.passes.winograd import TYPICAL_IMAGE
 from monotensor.tensors.backend import Backend
 from monotensor.tensors.control import PARTS
 from monotensor.tensors.graph import INPUT, PROJECT, Graph, Node
+from monotensor.tensors.ops import Elementwise, View
 from monotensor.tensors.symbolic import Size, at_most, key, product, same, variables
 
 _PART_WORK = 1 << 20  # multiply-adds, about 20 µs: the least that hides the start of a part and of its kernels
 _NEAR_WEIGHTS = 128 << 10  # bytes of one layer, which are read again at little cost
 _ROWS, _ROWS_FOR_FAR_WEIGHTS = 24, 192  # of a product in one part
+_GROWTH = 4  # times the largest value that is stored anyway: a float is as much larger than the byte it came from
 
 
 def split_examples(graph: Graph, evaluator: Backend) -> Graph:
@@ -44,7 +46,9 @@ def split_examples(graph: Graph, evaluator: Backend) -> Graph:
             cuts[node], stages[node] = cut, stage | 1 if fits else stage + 2
         else:
             stages[node] = stage + stage % 2
-    runs = {run[0]: run for run in _runs(graph, cuts, stages) if _is_worth(run, batches[run[0]], counts)}
+    worthy = [run for run in _runs(graph, cuts, stages) if _is_worth(run, batches[run[0]], counts)]
+    vast = _vast(graph) if worthy else set()
+    runs = {run[0]: run for run in worthy if vast.isdisjoint(_border(graph, run))}
     if not runs:
         return graph
     new: dict[Node, Node] = {}
@@ -119,6 +123,21 @@ def _is_worth(run: list[Node], batch: Size, counts: dict[str, int]) -> bool:
     return several and 2 * sum(layers.values()) * counts[key(batch)] >= _PART_WORK
 
 
+def _vast(graph: Graph) -> set[Node]:
+    """Broadcasts, and formulas of them, that would dwarf all else if a run had to store them, not fuse them."""
+    sizes = {node: typical(byte_size(node), TYPICAL_IMAGE) for node in graph.nodes}
+    fusible = {x for x in sizes if isinstance(x.op, View | Elementwise) or x.op is Backend.full} - set(graph.outputs)
+    largest = max(size for node, size in sizes.items() if node not in fusible)
+    return {node for node in fusible if sizes[node] > _GROWTH * largest}
+
+
+def _border(graph: Graph, run: list[Node]) -> list[Node]:
+    """The values that enter a run, and those that leave it."""
+    members, outputs = set(run), set(graph.outputs)
+    entering = [x for node in run for x in node.operands if x not in members]
+    return entering + [x for x in run if x in outputs or not members.issuperset(graph.users[x])]
+
+
 def _in_parts(
     graph: Graph, run: list[Node], cuts: dict[Node, list[bool]], new: dict[Node, Node], batch: Size, examples: int
 ) -> dict[Node, Node]:
@@ -134,8 +153,7 @@ def _in_parts(
 
     for node in run:
         inside[node] = shortened(node, list(map(operand, node.operands, cuts[node])), batch, examples)
-    outputs = set(graph.outputs)
-    results = [x for x in run if x in outputs or any(user not in inside for user in graph.users[x])]
+    results = [x for x in _border(graph, run) if x in inside]
     body = Graph((*taken[True].values(), *taken[False].values()), tuple(inside[x] for x in results))
     attributes = {"bodies": (body,), "cut": len(taken[True]), "parts": batch // examples}
     loop = Node(PARTS, tuple(new[x] for x in (*taken[True], *taken[False])), attributes, (), PARTS.infer().dtype)
