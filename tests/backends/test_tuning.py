@@ -55,6 +55,21 @@ def test_products_of_run_time_sizes_keep_the_rule(favour):
     assert not timed and "Tiling" not in program.explain("kernels")
 
 
+def test_what_random_inputs_cannot_run_keeps_the_rule(favour):
+    layer, x, timed = nn.Linear(3, 4), normal(5, 3), favour(1)
+
+    def row_of_year(x, year):
+        return layer(x)[year - 2000]
+
+    def until_year(x, year):
+        return mt.while_loop(lambda c: c[0] < 2003, lambda c: (c[0] + 1, c[1].sin()), (year, layer(x)))[1]
+
+    for function in (row_of_year, until_year):
+        program = mt.specialize(function, x, np.array(2001), backend=mt.NdArray(tune=True))
+        assert not timed and "Tiling" not in program.explain("kernels")
+        np.testing.assert_allclose(program(x, np.array(2001)), function(mt.tensor(x), mt.tensor(2001)), atol=1e-5)
+
+
 def test_the_command_tunes_only_what_runs_here(favour, tmp_path):
     (model := tmp_path / "tunable.py").write_text("def square(x):\n    return x @ x\n")
     command = ["specialize", f"{model}:square", "--input", "x:float32:9,9", "--tune", "-o", str(tmp_path)]

@@ -8,15 +8,18 @@ from numpy.typing import NDArray
 
 from monotensor.backends.ndarray import native
 from monotensor.backends.ndarray.cache import cached
+from monotensor.codegen.cut import nodes_within
 from monotensor.codegen.kernels.kinds import Product, Tiling
 from monotensor.codegen.kernels.views import extents
 from monotensor.codegen.plan import Plan
 from monotensor.codegen.samples import draw_call, sample_sizes
 from monotensor.codegen.steps import Launch, changed
 from monotensor.codegen.target import Target
+from monotensor.runtime.errors import BackendError
 from monotensor.runtime.session import Session
 from monotensor.runtime.signature import Array
 from monotensor.runtime.trees import put_together
+from monotensor.tensors.control import WHILE
 from monotensor.tensors.symbolic import variables
 
 _ROUNDS = 9
@@ -74,11 +77,15 @@ def _quickest(plan: Plan, target: Target, threads: int) -> dict[str, Tiling]:
 
 
 def _launch_times(plan: Plan, number: int, programs: list[native.Loaded]) -> NDArray[np.float64]:
-    """For each program and each launch of an entry point, the median over interleaved calls on random inputs."""
+    """For each program and each launch of an entry point, the median over interleaved calls on random inputs.
+
+    Where random inputs will not do, all times are zero, and so the rule stands. A while loop might never end on them.
+    """
     (entry, graph), launches = list(plan.source)[number], len(plan.entries[number].launches)
     sessions, sizes = [Session(each.program) for each in programs], sample_sizes(entry, _SAMPLE_SIZE)
-    if sizes is None:
-        return np.zeros((len(programs), launches))
+    untimed = np.zeros((len(programs), launches))
+    if sizes is None or any(node.op is WHILE for node in nodes_within(graph.nodes)):
+        return untimed
 
     def call(session: Session, arrays: list[Array]) -> list[Array]:
         session.reset()
@@ -93,5 +100,8 @@ def _launch_times(plan: Plan, number: int, programs: list[native.Loaded]) -> NDA
         return program.times(launches)
 
     generator = np.random.default_rng(0)
-    inputs = draw_call(entry, graph, sizes, [plan.source.state], generator, lambda x: call(sessions[0], x))[0]
+    try:
+        inputs = draw_call(entry, graph, sizes, [plan.source.state], generator, lambda x: call(sessions[0], x))[0]
+    except BackendError:  # no draw had its indices in range
+        return untimed
     return np.median([list(map(timed, programs, sessions)) for _ in range(_ROUNDS)], axis=0)
