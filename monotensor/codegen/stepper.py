@@ -226,7 +226,8 @@ def _result_bytes(scan: Node, result: Node) -> Size:
     """How much of a result one step gives, for the whole batch."""
     if "parts" not in scan.attributes:
         return byte_size(result)
-    return byte_size(result) // scan.attributes["bodies"][0].inputs[0].shape[0] * scan.operands[0].shape[0]
+    rows: Size = scan.attributes["bodies"][0].inputs[0].shape[0]
+    return byte_size(result) // rows * scan.operands[0].shape[0]
 
 
 def _alternating(step: Step, counter: Dim) -> Step:

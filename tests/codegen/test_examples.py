@@ -5,6 +5,8 @@ import pytest
 
 import monotensor as mt
 from monotensor import nn
+from monotensor.artifacts.deployment import Deployment
+from tests.artifacts.emulated import EmulatedPath
 from tests.draws import normal
 
 PARTS = "parts of the batch"
@@ -106,3 +108,13 @@ def test_a_recurrent_batch_need_not_share_out_evenly(batch):
     for count in (0, 1, 11, 12, 13, 55, 401) if batch == "batch" else (batch,):
         assert_as_eager(one, function, x := normal(count, 4, 5))
         np.testing.assert_array_equal(three(x), one(x))
+
+
+def test_uneven_parts_of_a_computed_batch_with_32_bit_indices():
+    layer, x = nn.GRU(5, 20, batch_first=True), normal(26, 4, 5)
+
+    def function(x):
+        return layer(mt.concat([x, x[:1] + 1]))[0]
+
+    program = EmulatedPath(Deployment("wasm32")).prepare(function, mt.Spec((mt.Dim("batch", min=1), 4, 5)))
+    assert_as_eager(program, function, x)

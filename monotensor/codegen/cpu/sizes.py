@@ -1,16 +1,17 @@
 """The procedures that check an entry point's guards, and work out each number that depends on its sizes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from monotensor.codegen.loops.builder import Builder
 from monotensor.codegen.loops.ir import Procedure
 from monotensor.codegen.manifest import all_guards
 from monotensor.codegen.memory import byte_size
 from monotensor.codegen.plan import EntryPlan
+from monotensor.codegen.steps import Launch, Loop, Place, Step, blocks
 from monotensor.codegen.target import LARGEST_NARROW_SIZE, Target
 from monotensor.runtime import status
 from monotensor.tensors.dtypes import float32, float64, int64
-from monotensor.tensors.symbolic import Size, at_most, key, product
+from monotensor.tensors.symbolic import Size, at_most, key, product, substitute
 
 
 def schedule_sizes(wanted: Sequence[Size], target: Target) -> Procedure:
@@ -22,13 +23,24 @@ def schedule_sizes(wanted: Sequence[Size], target: Target) -> Procedure:
     return k.finish()
 
 
+def _element_counts(steps: Sequence[Step]) -> Iterator[Size]:
+    """Those of every value that a kernel computes. Of a batch in uneven parts, the last part is the largest."""
+    for step in steps:
+        counts = [product(node.shape) for node in step.fused] if isinstance(step, Launch) else []
+        counts += [count for block in blocks(step) for count in _element_counts(block)]
+        if isinstance(step, Loop) and step.rows is not None and not isinstance(step.limit, Place):
+            most = substitute(step.rows[1], {step.counter: step.limit - 1})
+            counts = [substitute(count, {step.rows[0]: most}) for count in counts]
+        yield from counts
+
+
 def schedule_guards(plan: EntryPlan, target: Target) -> Procedure:
     k = Builder(target)
     total = plan.workspace_bytes + sum(map(byte_size, plan.outputs))
     if target.index_bits == 64:
         limits = [(total, 2**62)]
     else:  # here even a tensor that is never stored can have more elements than a loop can count
-        counts = {key(count): count for x in plan.launches for count in (product(node.shape) for node in x.fused)}
+        counts = {key(count): count for count in _element_counts(plan.steps)}
         limits = [(size, 2 * LARGEST_NARROW_SIZE) for size in (total, *counts.values())]
         limits += [(size, LARGEST_NARROW_SIZE) for size in plan.entry.sizes]
     for size, limit in limits:

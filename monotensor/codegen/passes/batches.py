@@ -13,7 +13,7 @@ from monotensor.tensors.backend import Backend
 from monotensor.tensors.control import SCAN
 from monotensor.tensors.graph import Graph, Node
 from monotensor.tensors.ops import Control
-from monotensor.tensors.symbolic import Dim, Size, at_most, bounds, maximum, minimum, same
+from monotensor.tensors.symbolic import LARGEST_SIZE, Dim, Size, at_most, bounds, maximum, minimum, same
 from monotensor.tensors.tensor import AnyTensor
 
 _ROWS = 12  # of a part, which keep a product at its peak; a smaller batch is still halved, down to half as many
@@ -48,7 +48,7 @@ def _shares(batch: Size) -> tuple[Size, Size]:
     """The number of parts, which is even or 1, and the rows of each: a size of its own, if they may differ."""
     most = 1 + minimum(batch // _ROWS, 1) * (2 * minimum(maximum(batch // (2 * _ROWS), 1), _MOST_PARTS // 2) - 1)
     if not isinstance(batch, int) or not isinstance(most, int):
-        return most, Dim("rows#", max=bounds(batch)[1])
+        return most, Dim("rows#", max=min(bounds(batch)[1], LARGEST_SIZE))
     equal = next((parts for parts in range(most, most // 2, -2) if batch % parts == 0), None)
     return (equal, batch // equal) if equal else (most, Dim("rows#", min=batch // most, max=batch // most + 1))
 
