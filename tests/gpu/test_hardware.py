@@ -119,6 +119,7 @@ def test_one_query_shares_its_keys_among_many_workgroups():
     q, k = whole_numbers(3, 1, 1, 16) / 4, whole_numbers(3, 1, 4096, 16) / 4
     k[:, :, 3000:] = np.nan
     agree(gpu(), function, q, k, np.array([[0], [1], [3000]]), tolerance=1e-5)
+    agree(gpu(), function, 40 * q, k, np.array([[64], [1025], [3001]]), tolerance=1e-5)
     fast = mt.specialize(function, q, k, mt.Spec((3, 1), "int64"), backend=gpu())
     assert max(each.tasks for each in fast._build.dispatches(0, {})) >= 32
     with pytest.raises(IndexError):

@@ -78,11 +78,11 @@ def _render_task(module: Module, kernel: _Kernel) -> None:
 
 
 def _render_launcher(module: Module) -> None:
-    f = module.function("launch", "i32", ["ptr"] * 4 + [module.word] * 2, attributes="noinline")
-    pool, ticket, kernel, arguments, tasks, cycles = f.arguments
+    f = module.function("launch", "i32", ["ptr"] * 4 + [module.word] * 3, attributes="noinline")
+    pool, ticket, kernel, arguments, tasks, cycles, to_go_on = f.arguments
     with f.when(f.cast("ptrtoint", pool, module.word).differs(0)):
         useful, at_work = cycles // _CYCLES_PER_THREAD, f.load(module.word, ticket).differs(0)
-        useful = f.select(at_work & (useful < 2) & (cycles >= _CYCLES_TO_GO_ON), f.number(2), useful)
+        useful = f.select(at_work & (useful < 2) & (cycles >= to_go_on), f.number(2), useful)
         threads = f.least(f.load(module.word, pool, 1), f.least(useful, tasks))
         with f.when(threads > 1):
             chunks = cycles // threads // _CYCLES_PER_CHUNK + 1
@@ -238,7 +238,9 @@ class _Run:
                 seats = f.least(f.least(threads, stop), f.number(MOST_SEATS))
                 with f.when(seats > 1):
                     words = f.array([*known, NULL, NULL, following, stop, seats])
-                    self.note(f.call("i32", "launch", pool, self.ticket, inner, words, seats, f.number(_MOST_CYCLES)))
+                    self.note(
+                        f.call("i32", "launch", pool, self.ticket, inner, words, seats, *[f.number(_MOST_CYCLES)] * 2)
+                    )
                     f.store(stop, following)
         words = f.array([*known, pool, self.ticket, following, steps, f.number(1)])
         self.note(f.call("i32", inner, words, f.number(0), f.number(1)))
@@ -278,11 +280,14 @@ class _Run:
         inlined = may_inline and self.loops > 0 and short and not f.module.target.compact
         for number, word in enumerate(() if inlined else words):
             f.store(word, self.arguments, number)
-        alone = at_most(kernel.cycles, _CYCLES_TO_GO_ON) or at_most(procedure.tasks, 1)
+        # What a step of a loop reads was left by the step before, so it does not matter who was at work earlier.
+        to_go_on = 2 * _CYCLES_PER_THREAD if self.loops else _CYCLES_TO_GO_ON
+        alone = at_most(kernel.cycles, to_go_on - 1) or at_most(procedure.tasks, 1)
         if inlined:  # a short step of a loop would notice the call
             result = f.call("i32", f"{kernel.name}.body", *words, f.number(0), tasks)
         elif not alone and self.pool is not None:
-            result = f.call("i32", "launch", self.pool, self.ticket, task, self.arguments, tasks, value(kernel.cycles))
+            sizes = tasks, value(kernel.cycles), f.number(to_go_on)
+            result = f.call("i32", "launch", self.pool, self.ticket, task, self.arguments, *sizes)
         else:
             result = f.call("i32", task, self.arguments, f.number(0), tasks)
         self.note(result)

@@ -1,6 +1,7 @@
 """The schedule of attention with one query, as in decoding: a workgroup for each head, and the keys in blocks.
 
-Each thread scores one key of a block. Then it mixes four channels over a quarter of the block's keys.
+Each thread scores one key of a block. Then it mixes four channels over a quarter of the block's keys. The blocks of a
+long cache are dealt out to several workgroups, and a second dispatch merges their running softmaxes.
 """
 
 import math
@@ -10,24 +11,28 @@ from monotensor.codegen.kernels.views import Axis, extents
 from monotensor.codegen.loops.builder import Cell, Value
 from monotensor.codegen.loops.softmax import biased, has_bias, level_and_fade, normalised, valid_keys
 from monotensor.codegen.maths import exp_nonpositive
+from monotensor.codegen.memory import typical
 from monotensor.codegen.wgsl.schedules.blocks import vector_at
 from monotensor.codegen.wgsl.schedules.teams import Team
-from monotensor.codegen.wgsl.workgroups import Dispatches, Workgroup
-from monotensor.tensors.symbolic import Size, ceil_div, minimum
+from monotensor.codegen.wgsl.workgroups import Dispatches, Region, Workgroup
+from monotensor.tensors.symbolic import Shape, Size, ceil_div, minimum, product
 
 _THREADS = 64  # and so the keys of a block, and the channels of a task
+_PART_KEYS, _MOST_PARTS = 256, 32  # fewer keys for a workgroup would not repay the second dispatch
 
 
 def schedule_decoding(out: Dispatches, kernel: Attention) -> None:
     grid, dtype = (*extents(kernel.axes), ceil_div(kernel.channel.extent, _THREADS)), kernel.q.dtype
-    with out.dispatch(kernel, grid, _THREADS) as (group, (*batch, across)):
+    parts = min(max(typical(kernel.key_axis.extent) // _PART_KEYS, 1), _MOST_PARTS)
+    regions = [out.region(dtype, product(grid) * parts * _THREADS) for _ in range(3 * (parts > 1))]
+    with out.dispatch(kernel, (*grid, parts), _THREADS) as (group, (*batch, across, part)):
         k, reader, place = group.k, group.reader, dict(zip(kernel.axes, batch, strict=True)) | {kernel.query: 0}
         everyone, mixers = Team(k, _THREADS), Team(k, 4, adjacent=False)
         length, first = valid_keys(k, reader, kernel, place), across * _THREADS + 4 * mixers.number
         peak, total = Cell(k.constant(-math.inf, dtype)), Cell(k.constant(0, dtype))
         mixed = Cell(k.constant(0, dtype, 4))
-        with k.loop(ceil_div(length, _THREADS)) as block:
-            start = block * _THREADS
+        with k.loop((ceil_div(length, _THREADS) + parts - 1 - part) // parts) as turn:
+            start = (turn * parts + part) * _THREADS
             key = k.plain(minimum(start + k.thread, length - 1), kernel.key_axis.extent)
             live = k.size(start + k.thread) < k.size(length)
             score = k.select(live, _score(group, kernel, place | {kernel.key_axis: key}), -math.inf)
@@ -48,9 +53,36 @@ def schedule_decoding(out: Dispatches, kernel: Attention) -> None:
         own = k.shuffle(quad, quad, [0])
         for lane in range(1, 4):
             own = k.select(k.size(mixers.member).equals(lane), k.shuffle(quad, quad, [lane]), own)
-        with k.below((first + mixers.member, kernel.channel.extent)):
-            known = reader.with_result(normalised(k, own, whole, kernel.masking))
-            reader.at(place | {kernel.channel: first + mixers.member}, known=known).store()
+        if parts == 1:
+            _finish(group, kernel, place, first + mixers.member, own, whole)
+        for region, value in zip(regions, (peak.value, whole, own), strict=False):
+            group.put(region, group.task * _THREADS + 4 * mixers.number + mixers.member, value)
+    if parts > 1:
+        _merge(out, kernel, grid, parts, regions)
+
+
+def _merge(out: Dispatches, kernel: Attention, grid: Shape, parts: int, regions: list[Region]) -> None:
+    """The regions hold each part's peak, total and mixed value, for each channel."""
+    with out.dispatch(kernel, grid, _THREADS, is_split=True) as (group, (*batch, across)):
+        k, dtype = group.k, kernel.q.dtype
+        peak, total, mixed = (Cell(k.constant(first, dtype)) for first in (-math.inf, 0, 0))
+        with k.loop(parts) as part:
+            at, before = (group.task * parts + part) * _THREADS + k.thread, peak.value
+            highest, *sums = (group.get(region, at) for region in regions)
+            peak.value = k.greater(highest, before)
+            level, fade = level_and_fade(k, before, peak.value)
+            for cell, value in zip((total, mixed), sums, strict=True):
+                cell.value = k.mul_add(cell.value, fade, value * exp_nonpositive(k, highest - level))
+        place = dict(zip(kernel.axes, batch, strict=True)) | {kernel.query: 0}
+        _finish(group, kernel, place, across * _THREADS + k.thread, mixed.value, total.value)
+
+
+def _finish(
+    group: Workgroup, kernel: Attention, place: dict[Axis, Size], channel: Size, mixed: Value, total: Value
+) -> None:
+    with group.k.below((channel, kernel.channel.extent)):
+        known = group.reader.with_result(normalised(group.k, mixed, total, kernel.masking))
+        group.reader.at(place | {kernel.channel: channel}, known=known).store()
 
 
 def _score(group: Workgroup, kernel: Attention, place: dict[Axis, Size]) -> Value:
