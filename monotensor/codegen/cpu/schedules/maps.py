@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
-from monotensor.codegen.kernels.formula import Element, Expr, walk
+from monotensor.codegen.kernels.formula import Element, Expr, Lookup, walk
 from monotensor.codegen.kernels.kinds import Kernel
 from monotensor.codegen.kernels.views import Axis, axis, extents, has_stride
 from monotensor.codegen.loops.builder import Builder, Value
@@ -64,8 +64,10 @@ def _is_narrow(kernel: Kernel, lanes: int) -> bool:
     if not isinstance(width, int) or width > min(_NARROW, lanes // 2) or at_most(along.extent, 2 * lanes):
         return False
     dense = has_stride(kernel.store, last, 1) and has_stride(kernel.store, along, width)
+    if not dense or any(isinstance(expr, Lookup) for expr in walk(kernel.value)):
+        return False
     loads = [expr for expr in walk(kernel.value) if isinstance(expr, Element)]
-    return dense and all(not load.parts and has_stride(load.offset, along, *range(_NARROW + 1)) for load in loads)
+    return all(has_stride(load.offset, along, *range(_NARROW + 1)) for load in loads)
 
 
 def _interleaved(k: Builder, reader: Reader, outer: Sequence[Axis], along: Axis, last: Axis) -> None:

@@ -206,10 +206,14 @@ class RegisterTile:
         def offset(depth: Size, column: Size) -> Size:
             return self.reader.at(self.place | {kernel.depth: depth, kernel.column: column}).offset(right.offset)
 
+        part = self.progress is not None and self.progress.across > 1
         if not kernel.packed:  # short pieces of rows, which the processor does not take for a stream
             for column in starts:
                 k.prefetch(buffer, offset((step + _ROWS_AHEAD) * unit, column))
-        elif self.progress is not None and (self.progress.across > 1 < self.rows if alone else self.rows > 2):
+        elif part and 1 < self.rows < _TALL and kernel.turn is not None and unit == 1:
+            for column in starts:  # the next panel may be the one before, and these weights are in some cache
+                k.prefetch(buffer, offset(step + _STEPS_AHEAD, column), True)
+        elif self.progress is not None and (part and self.rows > 1 if alone else self.rows > 2):
             # The next panel, evenly over all steps of the task; after the last come the next kernel's weights. A tile
             # that is a whole task reads one plain stream, and one of very few rows is short of loads as it is.
             least = 1 if alone else 2
