@@ -29,3 +29,16 @@ def test_more_indices_than_a_gpu_can_bind(rank):
     np.testing.assert_array_equal(taken, x[indices])
     np.add.at(x, indices, x[indices])
     np.testing.assert_array_equal(added, x)
+
+
+@pytest.mark.parametrize("width", [2, 4])
+def test_narrow_rows_written_at_a_run_time_place(compiled_path, width):
+    x, row = np.zeros((64, width), "float32"), np.arange(1, width + 1, dtype="float32")
+    put = compiled_path.prepare(
+        lambda x, row, at: mt.dynamic_update_slice(x, row.broadcast_to((40, width)), at, axis=0), x, row, np.array(7)
+    )
+    got = put(x, row, np.array(7))
+    x[7:47] = row
+    np.testing.assert_array_equal(got, x)
+    with pytest.raises(IndexError):
+        put(x, row, np.array(25))
