@@ -29,6 +29,7 @@ _TALL = 4  # rows, from which a tile has loads to spare
 _BYTES_AHEAD = 1024  # of a narrow weight that few rows stream
 _NEAR_ELEMENTS = 5000  # of a panel, up to which it stays in the first-level cache
 _STREAMS = 3  # places from which one row reads a large weight: a core takes them 30% faster than one
+_BURST = 8  # lines for the epilogue that are fetched before the loop. More are spread over its steps, which slows them
 _STEPS_AHEAD = 8  # enough to cover the latency of the second-level cache
 _ROWS_AHEAD = 16  # of an operand that is not packed: enough to cover the latency of memory
 
@@ -150,6 +151,9 @@ class RegisterTile:
         dot, turns = self.operands.dot, not counts[1:] and same(counts[0], self.steps)
         lanes = k.target.lanes(dtype) if dot else self.vectors[0].lanes
         sets = [[Cell(k.constant(0, dtype, lanes)) for _ in range(size)] for _ in range(ways)]
+        cold = self.cold_lines()
+        for number in range(cold if cold <= _BURST else 0):
+            self.prefetch_epilogue(number)
         with ExitStack() as loops:
             start = first + flatten([*[loops.enter_context(k.loop(count)) for count in counts[:-1]], 0], counts)
             apart = self.rows == 1 and not counts[1:] and self.operands.unit == 1 and not is_small(self.kernel)
@@ -160,7 +164,8 @@ class RegisterTile:
                 self.multiply(in_turn(self.kernel, at, self.steps) if turns else at, sets[way % ways])
                 self.prefetch_near(at)
                 self.prefetch(at)
-                self.prefetch_epilogue(at)
+                if cold > _BURST:
+                    self.prefetch_epilogue(k.bind(k.size(at * cold // self.steps), cold))
         totals = [sum((cell.value for cell in cells[1:]), cells[0].value) for cells in zip(*sets, strict=True)]
         return totals if dot is None else list(map(dot.by_column, totals))
 
@@ -239,19 +244,22 @@ class RegisterTile:
             at = {kernel.depth: step + _STEPS_AHEAD, kernel.column: self.column + self.vectors[0].start}
             k.prefetch(self.reader.buffers[right.buffer], self.reader.at(self.place | at).offset(right.offset), True)
 
-    def prefetch_epilogue(self, step: Size) -> None:
-        """The lines that the epilogue will touch, evenly over the steps."""
-        k, kernel, depth = self.k, self.kernel, self.steps
-        line = ALIGNMENT // kernel.left.dtype.itemsize
-        across = max(len(self.vectors) * self.vectors[0].lanes // line, 1)
-        spread = isinstance(depth, int) and self.rows >= _TALL and self.rows * across <= depth <= _DEPTH_BLOCK
-        if not spread or not (streams := _cold_streams(kernel)):
-            return
-        number = k.bind(k.size(step * self.rows * across // depth), self.rows * across)
-        column = self.column + self.vectors[0].start + number % across * line
+    @property
+    def lines_across(self) -> int:
+        return max(len(self.vectors) * self.vectors[0].lanes * self.kernel.left.dtype.itemsize // ALIGNMENT, 1)
+
+    def cold_lines(self) -> int:
+        """How many lines to fetch of each buffer that the epilogue will touch."""
+        lines, depth = self.rows * self.lines_across, self.steps
+        timely = isinstance(depth, int) and self.rows >= _TALL and lines <= depth <= _DEPTH_BLOCK
+        return lines if timely and _cold_streams(self.kernel) else 0
+
+    def prefetch_epilogue(self, number: Size) -> None:
+        kernel, across = self.kernel, self.lines_across
+        column = self.column + self.vectors[0].start + number % across * (ALIGNMENT // kernel.left.dtype.itemsize)
         point = self.reader.at(self.place | {kernel.row: self.row + number // across, kernel.column: column})
-        for buffer, offset in streams.items():
-            k.prefetch(self.reader.buffers[buffer], point.offset(offset))
+        for buffer, offset in _cold_streams(kernel).items():
+            self.k.prefetch(self.reader.buffers[buffer], point.offset(offset))
 
 
 def _cold_streams(kernel: Product) -> dict[int, Size]:
