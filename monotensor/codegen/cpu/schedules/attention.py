@@ -158,12 +158,13 @@ class _Task:
 
     def mix(self, lanes: int, start: Size, count: Size, fade: Value) -> None:
         k, kernel = self.k, self.kernel
-        whole, rest = divmod(int(kernel.channel.extent), self.tile)
-        for tiles, first, height in ((whole, 0, self.tile), (1, whole * self.tile, rest)):
+        parts = math.ceil(int(kernel.channel.extent) / max(self.tile, k.target.tile_rows))
+        least, taller = divmod(int(kernel.channel.extent), max(parts, 1))
+        for tiles, first, height in ((taller, 0, least + 1), (parts - taller, taller * (least + 1), least)):
             if not tiles * height:
                 continue
             with k.loop(tiles) as tile:
-                channels = [first + tile * self.tile + offset for offset in range(height)]
+                channels = [first + tile * height + offset for offset in range(height)]
                 sums = [Cell(k.constant(0, self.dtype, lanes)) for _ in channels]
                 with k.loop(count) as key:
                     weights = k.load(self.scores, key * self.pitch, lanes)
