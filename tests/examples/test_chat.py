@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import tokenizers
 
 import monotensor as mt
 from benchmarks.decoding import perplexity
@@ -143,7 +144,6 @@ def test_sampling_follows_the_softmax_of_the_likeliest():
 @pytest.fixture(scope="module")
 def bytewise():
     """A tokenizer with a token for each byte."""
-    tokenizers = pytest.importorskip("tokenizers")
     words = {letter: number for number, letter in enumerate(sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()))}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(words, []))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
