@@ -24,6 +24,12 @@ def test_many_random_graphs(seed):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("seed", [2949, 5867, 6002, 7717, 7864, 12155, 15889, 16050, 16150])
+def test_graphs_that_magnify_their_rounding(seed):
+    Trial("ndarray", seed).check()
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("seed", range(50))
 def test_random_graphs_on_other_machines(seed):
     Trial("emulated", seed).check()

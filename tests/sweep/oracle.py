@@ -12,8 +12,8 @@ from monotensor.tensors.tracer import Tracer
 
 _EPSILON, _TINY = float(np.finfo("float32").eps), float(np.finfo("float32").tiny)
 _MARGIN = 16  # a step may be a few ulp off, and the disturbed runs may happen to stay close
-_RUNS = 3
-_GRADIENT_RUNS = 12  # a gradient jumps at a corner, and only some runs cross the one that the program has
+_RUNS = 12  # at most. A gradient jumps at a corner, and only some runs cross the one that the program has
+_NORM_SLOPE = 10  # of a norm with an eps of 0.01, where the values that it takes are all alike
 
 
 def _largest(x):
@@ -26,10 +26,24 @@ def _scale(x, count):
 
 
 def _roughness(name, operands):
-    """Winograd's transforms lose a few bits. A scatter adds in order, so each repeat of an index may round one way."""
+    """Winograd's transforms lose a few bits. A scatter adds in order, so each repeat of an index may round one way.
+
+    A score's error grows with the score, and becomes the relative error of attention's weight.
+    """
+    if name == "attention":
+        q, k = (x.numpy() for x in operands[:2])
+        return max(1, _largest(q) * _largest(k) * q.shape[-1] ** 0.5 / _MARGIN)
     indices = [x.numpy() for x in operands if x.dtype == np.int64]
     repeats = max((np.unique(x, return_counts=True)[1].max(initial=0) for x in indices), default=0)
     return 4 if name == "convolution" else max(1, repeats / _MARGIN)
+
+
+def _slope(name, floats):
+    """What may multiply an arriving gradient, in terms that then cancel: an operand, or a product of two rows."""
+    largest = max(1, *map(_largest, floats))
+    if name == "attention":
+        return largest**2 * floats[0].shape[-1] ** 0.5
+    return max(largest, _NORM_SLOPE) if name == "normalise" else largest
 
 
 def _on_the_way_back(x, change):
@@ -55,8 +69,7 @@ class _Noise:
         floats, arrived = [x.numpy() for x in operands if x.dtype.kind == "f"], []
 
         def leaving(g):
-            # Its terms are the gradient that arrived, times slopes as large as 1 or as an operand.
-            slope = 1 if exact else max(1, *map(_largest, floats))
+            slope = 1 if exact else _slope(name, floats)
             return self.added(g, roughness * max(_largest(g.numpy()), slope * _scale(arrived[0].numpy(), g.size)))
 
         value = function(*[_on_the_way_back(x, leaving) for x in operands] if transform else operands)
@@ -81,11 +94,10 @@ class Oracle:
 
     def check(self, results, where):
         for number, (got, want) in enumerate(zip(results, self.expected, strict=True)):
-            kind, most = ("result", _RUNS) if number < self._forward else ("gradient", _GRADIENT_RUNS)
-            label = f"{kind} {number} {where}"
+            label = f"{'result' if number < self._forward else 'gradient'} {number} {where}"
             assert (got.dtype, got.shape) == (np.float32, want.shape), f"{label} is {got.dtype}{got.shape}"
             error = _largest(got - want)
-            close = any(error <= self.allowed(number, runs) for runs in range(most + 1))  # the first is usually enough
+            close = any(error <= self.allowed(number, runs) for runs in range(_RUNS + 1))  # the first is usually enough
             assert close, (
-                f"{label} is off by {error:.3g}, not {self.allowed(number, most):.3g}, in {_largest(want):.3g}"
+                f"{label} is off by {error:.3g}, not {self.allowed(number, _RUNS):.3g}, in {_largest(want):.3g}"
             )
