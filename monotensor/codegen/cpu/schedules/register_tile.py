@@ -157,7 +157,7 @@ class RegisterTile:
         with ExitStack() as loops:
             start = first + flatten([*[loops.enter_context(k.loop(count)) for count in counts[:-1]], 0], counts)
             apart = self.rows == 1 and not counts[1:] and self.operands.unit == 1 and not is_small(self.kernel)
-            apart = apart and not k.target.compact
+            apart = apart and not k.target.compact and self.operands.scales is None  # a group is too short to part
             at_once = max(ways, _STREAMS) if apart else ways
             for way, step in _unrolled(k, counts[-1], at_once, _SHORT_LOOP // self.operands.unit, apart):
                 at = start + step
