@@ -80,7 +80,7 @@ def schedule_product(k: Builder, reader: Reader, kernel: Product) -> Size:
         for width in _panel_widths(k, columns, panel):
             _Task(k, reader, kernel, place, operands, panel * PANEL, width, first, stop - first).emit()
     vectors = batches * ceil_div(columns, lanes)
-    at_once = 2 if k.target.vector_bytes == 32 else 1  # multiply-adds a cycle, where a core has AVX2 or AVX-512
+    at_once = 2 if k.target.vector_bytes == 32 else 1  # multiply-adds a cycle: AVX2 has two, Zen 4's AVX-512 one
     return vectors * (rows * (kernel.depth.extent // at_once + reader.cost) + kernel.depth.extent)
 
 
